@@ -1,0 +1,81 @@
+"""How an engine is started, and the memory that this takes."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Engine(StrEnum):
+    LLAMA_CPP = "llama.cpp"
+    LLAMA_CPP_PYTHON = "llama-cpp-python"
+    VLLM = "vllm"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Launch:
+    """Every setting that changes an engine's memory. The engine obeys it and fits nothing."""
+
+    engine: Engine = Engine.LLAMA_CPP
+    context: int
+    """The whole KV pool in tokens. The slots share it, and one request may use all of it."""
+    slots: int = 4
+    kv_type: str = "f16"
+    flash_attn: bool = True
+    ubatch: int = 512
+    gpu_layers: tuple[int, ...] = ()
+    """Empty for CPU only. llama.cpp: layers on each GPU, filled from the end, the output layer
+    counting as one. vLLM: layers in each pipeline stage of `tensor_parallel` GPUs."""
+    cpu_moe: int = 0
+    """The first blocks, whose routed experts stay in RAM."""
+    tensor_parallel: int = 1
+    cpu_offload_bytes: int = 0
+    """vLLM: weights that each GPU leaves in pinned RAM."""
+    repack: bool = False
+    """llama.cpp: rearrange CPU weights for speed, into a private copy that parking cannot free."""
+    prompt_cache_bytes: int = 0
+    """llama.cpp: the bound on host RAM for conversations that lost their slot."""
+
+    @property
+    def gpu_count(self) -> int:
+        return len(self.gpu_layers) * self.tensor_parallel
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    """Peak bytes in one device or in host RAM."""
+
+    weights: int = 0
+    kv: int = 0
+    compute: int = 0
+    overhead: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv + self.compute + self.overhead
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Footprint:
+    """The predicted peak of one launch, without policy headroom."""
+
+    gpus: tuple[Usage, ...]
+    """One for each of `Launch.gpu_count` devices, in order."""
+    host: Usage
+    mapped_bytes: int = 0
+    """The part of `host` that is a mapped file, which parking hands back to the page cache."""
+    cautious: bool = False
+    """The architecture is unknown, so the figures lean high."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Measured:
+    """What one launch of one model really took. None stands for not yet seen."""
+
+    gpu_bytes: tuple[int, ...] | None = None
+    """Replaces the estimate: an engine takes its GPU memory when it starts."""
+    host_bytes: int | None = None
+    """Only raises the estimate: RAM is touched gradually, so a low reading proves nothing."""
+    parked_gpu_bytes: tuple[int, ...] | None = None
+    parked_host_bytes: int | None = None
+    start_s: float | None = None
+    wake_s: float | None = None
+    park_s: float | None = None

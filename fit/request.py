@@ -1,0 +1,63 @@
+"""What the planner is asked for, and under which rules."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fit.launch import Engine, Launch, Measured
+from fit.shape import ModelShape
+from fit.units import GiB, MiB
+
+Device = Literal["auto", "gpu", "cpu", "any"]
+Offload = Literal["auto", "eager", "never"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelRules:
+    """A model's settings from the catalogue. None leaves the choice to the planner."""
+
+    engine: Engine | None = None
+    context_min: int | None = None
+    context_max: int | None = None
+    slots: int = 4
+    kv_type: str = "f16"
+    flash_attn: bool = True
+    ubatch: int | None = None
+    repack: bool | None = None
+    prompt_cache_bytes: int | None = None
+    device: Device = "auto"
+    offload: Offload = "auto"
+    min_gpu_share: float = 0.25
+    priority: int = 0
+    pinned: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FitRequest:
+    """One more ready instance of a model: a new one, or a parked one woken."""
+
+    model: str
+    shapes: Mapping[Engine, ModelShape]
+    """The engines that can read the model's files, and the model as each would see it."""
+    rules: ModelRules = ModelRules()
+    min_context: int = 0
+    """What the waiting prompt needs. It raises the bottom of the context band."""
+    may_evict: bool = True
+    replaces: str | None = None
+    """An instance of this model that gives way: it is stopped, whatever its pin or priority."""
+    waiters: int = 1
+    requests_per_s: float = 0.0
+    nodes: frozenset[str] | None = None
+    """The nodes that can get the model's files; None for all."""
+    on_disk: frozenset[str] | None = None
+    """The nodes that have them already; None for all."""
+    measured: Mapping[Launch, Measured] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FitPolicy:
+    gpu_headroom_bytes: int = 512 * MiB
+    ram_headroom_bytes: int = 1 * GiB
+    parking: bool = True
+    split_across_nodes: bool = False
+    """The engines' traffic between nodes is unauthenticated, so this needs a trusted network."""

@@ -1,0 +1,22 @@
+"""The memory formula, shared by the planner and by the node that checks its plans."""
+
+from collections.abc import Iterable
+
+from fit.request import FitPolicy
+from fit.snapshot import RAM, Pool
+
+
+def room_bytes(pool: Pool, holdings: Iterable[tuple[int, int]], policy: FitPolicy) -> int | None:
+    """Bytes that a newcomer may claim, given each instance's (claim, seen); None if unknown.
+
+    What an instance has claimed but not yet taken still looks free, so it is subtracted.
+    """
+    if pool.free_bytes is None:
+        return None
+    claimed = untaken = 0
+    for claim, seen in holdings:
+        claimed += claim
+        untaken += max(0, claim - seen)
+    headroom = policy.ram_headroom_bytes if pool.key == RAM else policy.gpu_headroom_bytes
+    room = pool.free_bytes - headroom - untaken
+    return room if pool.limit_bytes is None else min(room, pool.limit_bytes - claimed)

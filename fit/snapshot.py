@@ -1,0 +1,81 @@
+"""The cluster at one moment, as the planner sees it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Final
+
+from fit.launch import Engine
+from fit.plan import Placement
+
+RAM: Final = "ram"
+"""The key of a node's host RAM. A GPU's key is its UUID."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pool:
+    """One GPU's memory, or host RAM."""
+
+    key: str
+    total_bytes: int
+    free_bytes: int | None
+    """None when the probe failed. Nothing is placed on unknown."""
+    limit_bytes: int | None = None
+    """A cap on the sum of the engines' claims, as set by `--ram`."""
+    index: int | None = None
+    name: str = ""
+    bandwidth_bytes_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Abilities:
+    """What one engine's build on one node can do."""
+
+    build: str = ""
+    cpu: bool = True
+    gpu: bool = False
+    layer_offload: bool = False
+    expert_offload: bool = False
+    multi_gpu: bool = False
+    multi_node: bool = False
+    parks_on_cpu: bool = False
+    parks_on_gpu: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resident:
+    """An instance's share of one node. One split across nodes is on each, under the same id."""
+
+    id: str
+    placement: Placement
+    claims: Mapping[str, int]
+    """Bytes that it may hold now, by pool key."""
+    seen: Mapping[str, int] = field(default_factory=dict)
+    """A lower bound on what it held in the sample that gave the pools' free bytes."""
+    parked: bool = False
+    priority: int = 0
+    pinned: bool = False
+    protected: bool = False
+    """For the moment no victim: it is loading, leased, in its turn or already promised."""
+    drain_s: float = 0.0
+    """Expected time to finish its requests; 0 when idle."""
+    idle_s: float = 0.0
+    requests_per_s: float = 0.0
+    cache_s: float = 0.0
+    """Time to rebuild the prompt cache that stopping it would throw away."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeView:
+    name: str
+    ram: Pool
+    gpus: tuple[Pool, ...] = ()
+    unified: bool = False
+    """The GPU in `gpus` has no memory of its own: whatever it holds is claimed from `ram`."""
+    cores: int = 1
+    engines: Mapping[Engine, Abilities]
+    residents: tuple[Resident, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    nodes: tuple[NodeView, ...]

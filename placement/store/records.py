@@ -1,0 +1,35 @@
+"""What the store knows of a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fit.launch import Engine
+from fit.shape import ModelShape
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inspection:
+    """A model as read from its headers, before any download or conversion."""
+
+    shapes: Mapping[Engine, ModelShape]
+    unusable: Mapping[Engine, str] = field(default_factory=dict)
+    """Why each engine missing from `shapes` cannot run it."""
+    on_disk: frozenset[Engine] = frozenset()
+    """The engines for which `fetch` has nothing slow left to do."""
+    fingerprint: str = ""
+    """Changes when the model's bytes do. Measurements are kept under it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelFiles:
+    """Local, verified files, ready for one engine."""
+
+    path: Path
+    """A GGUF file (the first shard), or a safetensors folder."""
+    weights: tuple[Path, ...]
+    """Every file that holds weights."""
+    shape: ModelShape
+    projector: Path | None = None
+    draft: Path | None = None
+    sha256: str | None = None

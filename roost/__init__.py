@@ -1,0 +1,1 @@
+"""Roost: serve more models than fit in memory behind one endpoint."""

@@ -1,0 +1,43 @@
+"""The `roost` command. Only the chosen command's module is imported, so that each starts fast."""
+
+import argparse
+import sys
+from importlib import import_module
+
+from placement.errors import RoostError
+
+COMMANDS = {
+    "serve": "serve the models in a file, or those named",
+    "status": "show what runs where, and what waits",
+    "load": "load a model now",
+    "unload": "finish a model's requests and stop it",
+    "apply": "change the catalogue of a running Roost",
+    "down": "stop a running Roost",
+    "estimate": "predict the memory of one launch",
+    "plan": "show where a model would go and what would move, or why not",
+    "simulate": "replay a trace on imagined hardware",
+    "pull": "fetch and verify models",
+    "doctor": "check drivers, engines and limits",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="roost", description="Serve more models than fit in memory behind one endpoint."
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:
+            module = import_module(f"roost.commands.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except RoostError as error:
+        print(f"roost: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""Adapters that run llama.cpp, llama-cpp-python and vLLM behind one interface. No Ray."""

@@ -1,0 +1,91 @@
+"""What the runner needs from an engine."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fit.plan import Placement
+from placement.catalogue import ModelSpec
+from placement.errors import RoostError
+from placement.failures import Failure
+from placement.store.records import ModelFiles
+
+
+class EngineFailed(RoostError):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+class Unsupported(RoostError):
+    """The engine lacks what a request asks for. The message names it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineOrder:
+    instance: str
+    spec: ModelSpec
+    files: ModelFiles
+    placement: Placement
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Progress:
+    """What a busy engine is doing."""
+
+    counter: float
+    """Changes whenever it gets work done, prefill included."""
+    stage: str = ""
+    done_tokens: int | None = None
+    total_tokens: int | None = None
+
+
+class EngineProcess(ABC):
+    """One instance: a guarded process group that speaks OpenAI's HTTP on a private unix socket.
+
+    Replies name the model as the catalogue does, whatever the request's `model` holds.
+    """
+
+    pid: int
+    """The engine's own process, which leads its process group."""
+    socket: Path
+    shared_pool: bool
+    """Requests that together overflow the context fail each other, so the runner budgets them."""
+    concurrency: int
+    """How many requests it may be given at once."""
+
+    @abstractmethod
+    async def loaded(self) -> None:
+        """Return the moment that it can answer. Raises `EngineFailed`."""
+
+    @abstractmethod
+    async def exited(self) -> Failure:
+        """Return, with the likely cause, once the whole process group is gone."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End the process group at once, even if it is frozen. Safe to repeat."""
+
+    @abstractmethod
+    async def park(self) -> None:
+        """Give back what memory it can. Called only when idle. Raises `EngineFailed`."""
+
+    @abstractmethod
+    async def wake(self) -> None:
+        """Raises `EngineFailed`."""
+
+    @abstractmethod
+    async def progress(self) -> Progress | None:
+        """None if the engine does not say within a second."""
+
+    @abstractmethod
+    async def count_tokens(self, route: str, body: bytes) -> int | None:
+        """The tokens in a request's prompt; None if the engine cannot tell."""
+
+    @abstractmethod
+    def adapt(self, route: str, request: dict[str, Any]) -> dict[str, Any] | None:
+        """The request as this engine needs it, or None to pass it on as it came.
+
+        Runs for every request. Raises `Unsupported`.
+        """

@@ -1,56 +1,116 @@
 """The keys of `models.yaml`. Sizes are bytes and durations are seconds."""
 
 from functools import cached_property
-from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fit.launch import Engine
 from fit.request import Device, FitPolicy, ModelRules, Offload
 from fit.units import GiB, MiB
+from placement.catalogue.names import folded, index_names, near_names
+from placement.catalogue.values import (
+    Count,
+    Digest,
+    LocalPath,
+    Name,
+    Network,
+    Source,
+    Timeout,
+    Variable,
+    one_of,
+)
+from placement.quantities import Duration, Size
+from placement.yaml_file import MisplacedValueError
+
+Task = Literal["auto", "generate", "embed", "rerank"]
+KV_TYPES = (
+    *("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"),
+    *("fp8", "fp8_e4m3", "fp8_e5m2"),
+)
+MAX_SLOTS = 1024
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
-class Band(Section):
-    min: int | None = None
-    max: int | None = None
+class Range(Section):
+    """`{min: A, max: B}`, or one number for both."""
+
+    min: int | None
+    max: int | None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, value: object) -> object:
+        if isinstance(value, list):
+            raise ValueError("write one number, or {min: A, max: B}")
+        return {"min": value, "max": value} if isinstance(value, int | float | str) else value
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}); raise max")
+        return self
 
 
-class Replicas(Section):
-    min: int = 0
-    max: int = 1
+class Band(Range):
+    min: Count | None = None
+    max: Count | None = None
+
+
+class Replicas(Range):
+    min: Annotated[int, Field(ge=0)] = 0
+    max: Count = 1
+
+
+def _listed(value: object) -> object:
+    if isinstance(value, str) and ("," in value or ";" in value):
+        raise ValueError("write several as a list, as in [a, b]")
+    return [value] if isinstance(value, str) else value
 
 
 class ModelSpec(Section):
-    source: str
-    engine: Engine | Literal["auto"] = "auto"
-    task: Literal["auto", "generate", "embed", "rerank"] = "auto"
-    projector: str | None = None
-    draft: str | None = None
-    context: Band = Band()
-    slots: int = 4
-    max_tokens: int | None = None
+    source: Source
+    engine: Annotated[Engine | Literal["auto"], one_of("auto", *map(str, Engine))] = "auto"
+    task: Annotated[Task, one_of(*get_args(Task))] = "auto"
+    quantize: Annotated[Literal["q8_0"], one_of("q8_0")] | None = None
+    """For a safetensors model that is converted to GGUF. None keeps the weights' precision."""
+    projector: Source | None = None
+    draft: Source | None = None
+    context: Band = Field(default_factory=Band)
+    slots: Annotated[Count, Field(le=MAX_SLOTS)] = 4
+    max_tokens: Count | None = None
     """The output limit of requests that give none."""
-    kv_type: str = "f16"
+    kv_type: Annotated[str, one_of(*KV_TYPES)] = "f16"
     flash_attn: bool = True
-    ubatch: int | None = None
+    ubatch: Count | None = None
     repack: bool | None = None
-    prompt_cache: int | None = None
-    device: Device = "auto"
-    offload: Offload = "auto"
-    min_gpu_share: float = 0.25
-    priority: int = 0
+    prompt_cache: Size | None = None
+    device: Annotated[Device, one_of(*get_args(Device))] = "auto"
+    offload: Annotated[Offload, one_of(*get_args(Offload))] = "auto"
+    min_gpu_share: Annotated[float, Field(ge=0, le=1)] = 0.25
+    priority: Annotated[int, Field(ge=-1_000_000, le=1_000_000)] = 0
     pinned: bool = False
-    idle_timeout: float | None = None
-    replicas: Replicas = Replicas()
-    sha256: str | None = None
-    aliases: tuple[str, ...] = ()
-    args: dict[str, str | int | float | bool] = {}
-    env: dict[str, str] = {}
+    idle_timeout: Duration | None = None
+    replicas: Replicas = Field(default_factory=Replicas)
+    sha256: Digest | None = None
+    aliases: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
+    args: dict[str, str | int | float | bool] = Field(default_factory=dict)
+    env: dict[Variable, str] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.pinned and self.idle_timeout is not None:
+            raise MisplacedValueError(
+                ["idle_timeout"], "a pinned model is never unloaded; remove one of the two keys"
+            )
+        if self.quantize and self.engine == Engine.VLLM:
+            raise MisplacedValueError(
+                ["quantize"], "vllm reads the weights unconverted; remove it, or use llama.cpp"
+            )
+        return self
 
     @cached_property
     def rules(self) -> ModelRules:
@@ -73,20 +133,20 @@ class ModelSpec(Section):
 
 
 class EngineSettings(Section):
-    binary: Path | None = None
-    sha256: str | None = None
+    binary: LocalPath | None = None
+    sha256: Digest | None = None
 
 
 class Policy(Section):
-    gpu_headroom: int = 512 * MiB
-    ram_headroom: int = 1 * GiB
-    queue_timeout: float = 120.0
-    stall_timeout: float = 60.0
-    drain_timeout: float = 1800.0
-    load_timeout: float = 1800.0
-    max_queue: int = 1024
+    gpu_headroom: Size = 512 * MiB
+    ram_headroom: Size = 1 * GiB
+    queue_timeout: Timeout = 120.0
+    stall_timeout: Timeout = 60.0
+    drain_timeout: Timeout = 1800.0
+    load_timeout: Timeout = 1800.0
+    max_queue: Count = 1024
     parking: bool = True
-    trusted_network: str | None = None
+    trusted_network: Network | None = None
 
     @cached_property
     def fit(self) -> FitPolicy:
@@ -99,6 +159,26 @@ class Policy(Section):
 
 
 class Catalogue(Section):
-    models: dict[str, ModelSpec]
-    engines: dict[Engine, EngineSettings] = {}
-    policy: Policy = Policy()
+    models: dict[Name, ModelSpec]
+    engines: dict[Annotated[Engine, one_of(*map(str, Engine))], EngineSettings] = {}
+    policy: Policy = Field(default_factory=Policy)
+
+    def resolve(self, name: str) -> str | None:
+        """The key in `models` that a requested name or alias means."""
+        return self._index.get(folded(name))
+
+    def near(self, name: str) -> list[str]:
+        """Models to suggest for a name that `resolve` does not know. Never to be served for it."""
+        return near_names(name, self._index)
+
+    def _make_index(self) -> dict[str, str]:
+        return index_names({name: spec.aliases for name, spec in self.models.items()})
+
+    @cached_property
+    def _index(self) -> dict[str, str]:
+        return self._make_index()
+
+    @model_validator(mode="after")
+    def _names_are_distinct(self) -> Self:
+        self._make_index()
+        return self

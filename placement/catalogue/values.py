@@ -1,0 +1,73 @@
+"""The kinds of value that `models.yaml` holds, each with the spellings that it accepts."""
+
+import re
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+
+from placement.catalogue.names import check_name
+from placement.catalogue.source import anchored, parse_source
+from placement.quantities import Duration
+from placement.yaml_file import suggest
+
+
+def one_of(*choices: str) -> BeforeValidator:
+    """Accepts each choice in any letter case."""
+
+    def choose(value: object) -> str:
+        if (word := str(value).strip().lower()) in choices:
+            return word
+        problem = "has no value" if value is None else f"{word[:60]!r} is not known"
+        raise ValueError(f"{problem}; {suggest(word, choices)}")
+
+    return BeforeValidator(choose)
+
+
+def _path(path: Path, info: ValidationInfo) -> Path:
+    return anchored(path, info.context["folder"] if info.context else Path.cwd())
+
+
+def _source(source: str, info: ValidationInfo) -> str:
+    source = source.strip()
+    parsed = parse_source(source)
+    return str(_path(parsed, info)) if isinstance(parsed, Path) else "hf" + source[2:]
+
+
+def _digest(text: str) -> str:
+    digest = text.strip().lower().removeprefix("sha256:")
+    if not re.fullmatch(r"[0-9a-f]{64}", digest):
+        raise ValueError("a digest is 64 hexadecimal digits, as `sha256sum FILE` prints it")
+    return digest
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,5}) ?[kK]", value)):
+        raise ValueError(f"write the number in full, such as {int(match[1]) * 1024}")
+    return value
+
+
+def _network(text: str) -> str:
+    try:
+        return str(ip_network(text.strip(), strict=False))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a network; write one like 10.0.0.0/24") from None
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name):
+        raise ValueError("a variable's name holds letters, digits and _ only")
+    return name
+
+
+Count = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
+Digest = Annotated[str, AfterValidator(_digest)]
+LocalPath = Annotated[Path, AfterValidator(_path)]
+Name = Annotated[str, AfterValidator(check_name)]
+Network = Annotated[str, AfterValidator(_network)]
+Source = Annotated[str, AfterValidator(_source)]
+Timeout = Annotated[Duration, Field(gt=0)]
+Variable = Annotated[str, AfterValidator(_variable)]

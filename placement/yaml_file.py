@@ -1,0 +1,159 @@
+"""Reads a user's YAML file into a pydantic model, or says which line to mend and how."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from fit.units import MiB
+from placement.errors import InputError
+from placement.yaml_tree import Node, TreeError, read_tree
+
+MAX_FILE_BYTES = 8 * MiB
+_MAX_PROBLEMS = 10
+_MAPPINGS = ("dict_type", "model_type")
+_LISTS = ("list_type", "tuple_type", "set_type", "frozen_set_type")
+
+Model = TypeVar("Model", bound=BaseModel)
+Keys = Sequence[str | int]
+
+
+class MisplacedValueError(ValueError):
+    """For a validator that checks several values: `keys` lead from it to the one at fault."""
+
+    def __init__(self, keys: Keys, problem: str) -> None:
+        super().__init__(problem)
+        self.keys = tuple(keys)
+
+
+def load_yaml(path: Path | str, model: type[Model]) -> Model:
+    """Validators find the file's folder under "folder" in their context. Raises InputError."""
+    root = _read(Path(path), model)
+    context = {"folder": Path(path).absolute().parent}
+    while True:
+        try:
+            return model.model_validate(root.value, context=context)
+        except ValidationError as error:
+            details = error.errors(include_url=False)
+        if not sum(_retype(root, detail) for detail in details):
+            break
+    details.sort(key=lambda detail: detail["type"] == "missing")
+    problems = [_describe(path, root, model, detail) for detail in details[:_MAX_PROBLEMS]]
+    if len(details) > _MAX_PROBLEMS:
+        problems.append(f"and {len(details) - _MAX_PROBLEMS} more")
+    raise InputError("\n".join(dict.fromkeys(problems)))
+
+
+def _read(path: Path, model: type[BaseModel]) -> Node:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES // MiB} MiB")
+    try:
+        root = read_tree(content)
+    except TreeError as error:
+        raise InputError(f"{path}:{error.line}: {error}") from None
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise InputError(f"{path}:{line}: {error.reason}; save the file as UTF-8 text") from None
+    except yaml.MarkedYAMLError as error:
+        raise InputError(_describe_syntax(path, content, error)) from None
+    if root is None or not isinstance(root.value, dict):
+        raise InputError(f"{path}: holds no keys; start with `{next(iter(model.model_fields))}:`")
+    return root
+
+
+def _describe_syntax(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> str:
+    line = error.problem_mark.line if error.problem_mark else 0
+    problem = f"{path}:{line + 1}: not valid YAML: {error.problem}"
+    if error.context_mark and error.context_mark.line != line:
+        problem += f" {error.context} from line {error.context_mark.line + 1}"
+    if b"\t" in b"".join(content.splitlines()[line : line + 1]):
+        return f"{problem}; indent with spaces, not tabs"
+    return (
+        f"{problem}; check the indentation, put a space after each colon, "
+        "and quote a value that holds punctuation"
+    )
+
+
+def _trail(root: Node, loc: Keys) -> tuple[list[str | int], list[Node]]:
+    """The parts of `loc` that are in the file, and the nodes from the root along them."""
+    keys, nodes = [], [root]
+    for key in loc:
+        if (child := (nodes[-1].children or {}).get(key)) is not None:
+            keys.append(key)
+            nodes.append(child)
+    return keys, nodes
+
+
+def _retype(root: Node, detail: ErrorDetails) -> bool:
+    """Settles what only the schema can tell: that `3.10` is text, or that nothing is a section."""
+    keys, nodes = _trail(root, detail["loc"])
+    node = nodes[-1]
+    if node.text is None or isinstance(node.value, str | dict | list):
+        return False
+    if detail["type"] == "string_type" and node.value is not None:
+        node.value = node.text
+    elif detail["type"] in _MAPPINGS + _LISTS and node.value is None:
+        node.value = [] if detail["type"] in _LISTS else {}
+    else:
+        return False
+    nodes[-2].value[keys[-1]] = node.value
+    return True
+
+
+def _describe(path: Path | str, root: Node, model: type[BaseModel], detail: ErrorDetails) -> str:
+    cause = detail.get("ctx", {}).get("error")
+    loc = detail["loc"] + (cause.keys if isinstance(cause, MisplacedValueError) else ())
+    keys, nodes = _trail(root, loc)
+    kind, written = detail["type"], nodes[-1].text
+    if cause is not None:
+        problem = str(cause)
+    elif kind == "missing":
+        problem = f"the key {loc[-1]!r} is missing; add it"
+    elif kind in ("extra_forbidden", "unexpected_keyword_argument"):
+        problem = f"unknown key; {suggest(str(loc[-1]), _keys_at(model, keys[:-1]))}"
+    elif kind in _MAPPINGS:
+        problem = "expected `key: value` lines, indented under it"
+    elif kind in _LISTS:
+        problem = "expected a list, as in [a, b]"
+    elif detail["input"] is None:
+        problem = "has no value; give one or remove the key"
+    else:
+        problem = detail["msg"].replace("Input should", "should").split(", unable")[0]
+        if written is not None and loc[-1] != "[key]":
+            problem += f", not {written[:60]!r}"
+    where = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:80]}" for key in keys)
+    place = f"{path}:{nodes[-1].line}"
+    return f"{place}: {where[1:]}: {problem}" if where else f"{place}: {problem}"
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The choice that `word` is probably a slip for, or else all of them."""
+    choices = list(choices)
+    if close := get_close_matches(word[:80].lower(), choices, n=1, cutoff=0.65):
+        return f"did you mean {close[0]!r}?"
+    return f"use one of: {', '.join(choices)}"
+
+
+def _keys_at(annotation: Any, keys: Keys) -> list[str]:
+    """The keys that the section at `keys` accepts."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _keys_at(arguments[0], keys)
+    if origin in (dict, list, tuple):
+        return _keys_at(arguments[1 if origin is dict else 0], keys[1:])
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        fields = {field.alias or name: field for name, field in annotation.model_fields.items()}
+        if not keys:
+            return list(fields)
+        field = fields.get(str(keys[0]))
+        return _keys_at(field.annotation, keys[1:]) if field else []
+    return [key for member in arguments for key in _keys_at(member, keys)]

@@ -19,3 +19,7 @@ class Sample:
     """
     held: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """By instance, then pool key: all that it holds, mapped files included. Absent if unknown."""
+    gpu_error: str = ""
+    """Why a GPU's free bytes are unknown."""
+    cuda_version: tuple[int, int] | None = None
+    """The newest CUDA that the driver runs."""

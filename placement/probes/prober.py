@@ -1,0 +1,83 @@
+"""Samples a node: each pool's free bytes, and each instance's share of what is taken."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fit.snapshot import RAM, Pool
+from placement.probes.cgroup import Cgroup
+from placement.probes.family import Family, group_of, resident_bytes
+from placement.probes.gpus import GpuReading, Gpus
+from placement.probes.host import ram_pool, usable_cores
+from placement.probes.sample import Sample
+
+
+class Prober:
+    def __init__(self, ram_limit_bytes: int | None = None, root: Path = Path("/")) -> None:
+        """`root` is where the machine's /proc, /sys, /dev and /etc are found."""
+        self._ram_limit_bytes = ram_limit_bytes
+        self._root = root
+        self._cgroup = Cgroup(root)
+        self._cores = usable_cores(root, self._cgroup)
+        self._gpus = Gpus(root)
+        self._families: dict[str, Family] = {}
+
+    def sample(self, groups: Mapping[str, int]) -> Sample:
+        """`groups` maps each instance to its process group's leader. A failed probe is unknown.
+
+        Holdings are read before free bytes, so that an engine's growth is never counted as room.
+        """
+        self._families = {name: self._family(name, leader) for name, leader in groups.items()}
+        members = {name: family.members() for name, family in self._families.items()}
+        resident = {name: resident_bytes(pids) for name, pids in members.items()}
+        readings = self._gpus.read()
+        # A discrete card beside an integrated one is the one worth using.
+        readings = [gpu for gpu in readings if not gpu.device.integrated] or readings
+        unified = any(gpu.device.integrated for gpu in readings)
+        ram = ram_pool(self._root, self._cgroup, self._ram_limit_bytes)
+
+        seen, held = {}, {}
+        for name, leader in groups.items():
+            anonymous, everything = resident[name]
+            on_gpus = _gpu_bytes(readings, leader, members[name])
+            seen[name], held[name] = {RAM: anonymous, **on_gpus}, {RAM: everything, **on_gpus}
+            if unified:
+                # Managed memory can be in both figures, so only the larger is a lower bound.
+                seen[name][RAM] = max(anonymous, sum(on_gpus.values()))
+                held[name][RAM] += sum(on_gpus.values())
+        return Sample(
+            ram=ram,
+            gpus=tuple(_pool(gpu, ram) for gpu in readings),
+            unified=unified,
+            cores=self._cores,
+            seen=seen,
+            held=held,
+            gpu_error=self._gpus.error,
+            cuda_version=self._gpus.cuda_version,
+        )
+
+    def _family(self, name: str, leader: int) -> Family:
+        known = self._families.get(name)
+        return known if known and known.leader == leader else Family(leader)
+
+
+def _gpu_bytes(readings: list[GpuReading], leader: int, members: list[int]) -> dict[str, int]:
+    """By UUID, leaving out each device that cannot say."""
+    found = {}
+    for gpu in readings:
+        size = sum(n for pid, n in gpu.by_pid.items() if pid in members or group_of(pid) == leader)
+        if size or gpu.complete:
+            found[gpu.device.uuid] = size
+    return found
+
+
+def _pool(gpu: GpuReading, ram: Pool) -> Pool:
+    device = gpu.device
+    memory = ram if device.integrated else gpu
+    return Pool(
+        key=device.uuid,
+        total_bytes=memory.total_bytes,
+        free_bytes=memory.free_bytes,
+        index=device.index,
+        name=device.name,
+        bandwidth_bytes_s=device.bandwidth_bytes_s,
+    )

@@ -3,6 +3,25 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+KV_BLOCK_BYTES = {
+    "f32": 128,
+    "f16": 64,
+    "bf16": 64,
+    "q8_0": 34,
+    "q5_1": 24,
+    "q5_0": 22,
+    "q4_1": 20,
+    "q4_0": 18,
+    "iq4_nl": 18,
+}
+"""llama.cpp's KV types, with the bytes that 32 values take."""
+VLLM_KV_TYPES = {"f16": "auto", "bf16": "auto", "fp8": "fp8"}
+"""vLLM's KV types, with the value of `--kv-cache-dtype`."""
+VLLM_BATCH_TOKENS = 2048
+"""The value of `--max-num-batched-tokens` for which the estimates hold."""
+MAX_CHECKPOINTS = 4
+"""llama.cpp: the most context checkpoints that one slot keeps."""
+
 
 class Engine(StrEnum):
     LLAMA_CPP = "llama.cpp"
@@ -32,7 +51,7 @@ class Launch:
     repack: bool = False
     """llama.cpp: rearrange CPU weights for speed, into a private copy that parking cannot free."""
     prompt_cache_bytes: int = 0
-    """llama.cpp: the bound on host RAM for conversations that lost their slot."""
+    """llama.cpp: the bound on host RAM for checkpoints and conversations that lost their slot."""
 
     @property
     def gpu_count(self) -> int:

@@ -1,6 +1,58 @@
 """A model as far as its memory and speed depend on it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Blocks(NamedTuple):
+    """Sums over a run of consecutive blocks."""
+
+    weight_bytes: int = 0
+    expert_bytes: int = 0
+    """The part of `weight_bytes` in routed experts."""
+    repack_bytes: int = 0
+    """The part of `weight_bytes` that llama.cpp can rearrange for a CPU."""
+    repack_expert_bytes: int = 0
+    full_layers: int = 0
+    full_values: int = 0
+    """Keys and values cached for each token of the whole context."""
+    window_layers: int = 0
+    window_values: int = 0
+    """Keys and values cached for each token of a sliding window."""
+    padding_values: int = 0
+    """For each token, what widens every layer's values to the widest layer's."""
+    state_layers: int = 0
+    state_values: int = 0
+    """Recurrent state for each sequence."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Dimensions:
+    """The widths that set scratch memory and the rules of splitting. The largest layer's."""
+
+    width: int = 0
+    vocab: int = 0
+    heads: int = 1
+    kv_heads: int = 1
+    key_length: int = 0
+    value_length: int = 0
+    latent: bool = False
+    """Attention caches one compressed vector for each token (MLA)."""
+    window: int = 0
+    ffn: int = 0
+    experts: int = 0
+    experts_used: int = 0
+    expert_ffn: int = 0
+    state_width: int = 0
+    """The channels of a recurrent layer's convolution."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Projector:
+    """An image or audio encoder that feeds the language model."""
+
+    weight_bytes: int
+    compute_bytes: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -9,9 +61,36 @@ class ModelShape:
     layers: int
     train_context: int
     weight_bytes: int
+    """Without the projector and the draft model."""
     expert_bytes: int = 0
     """The part of `weight_bytes` in routed experts."""
     active_bytes: int
     """Weights read to decode one token."""
     encoder: bool = False
     """It embeds or ranks, and cannot generate."""
+    known: bool = True
+    """The architecture's caches and graph are understood. If not, estimates lean high."""
+    dims: Dimensions = Dimensions()
+    before: tuple[Blocks, ...] = ()
+    """`before[i]` sums the blocks ahead of block i, so it has `layers + 1` entries."""
+    input_bytes: int = 0
+    output_bytes: int = 0
+    """All that the output layer reads, tied embeddings included."""
+    tied_bytes: int = 0
+    """The part of `output_bytes` that is also in `input_bytes`."""
+    repack_output_bytes: int = 0
+    largest_tensor_bytes: int = 0
+    """Among the blocks."""
+    merges: int = 0
+    """The tokenizer's merge rules."""
+    quantization: str = ""
+    """vLLM: the checkpoint's method, where that changes its layout in memory."""
+    rotary_bytes: int = 0
+    """vLLM: position tables, which every GPU holds whole."""
+    projector: Projector | None = None
+    draft: "ModelShape | None" = None
+
+    def blocks(self, start: int, stop: int) -> Blocks:
+        if start == 0:
+            return self.before[stop]
+        return Blocks._make(map(int.__sub__, self.before[stop], self.before[start]))

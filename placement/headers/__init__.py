@@ -1,0 +1,9 @@
+"""A model's shape, read from its headers without touching its weights."""
+
+from placement.headers.companions import with_companions
+from placement.headers.converted import shape_as_gguf
+from placement.headers.fields import HeaderError
+from placement.headers.gguf_shape import read_gguf
+from placement.headers.safetensors import read_safetensors
+
+__all__ = ["HeaderError", "read_gguf", "read_safetensors", "shape_as_gguf", "with_companions"]

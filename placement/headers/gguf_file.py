@@ -1,0 +1,159 @@
+"""The GGUF container: its keys and its table of tensors."""
+
+import os
+import struct
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+from fit.units import MiB, format_size
+from placement.headers.fields import MAX_LAYERS, Fields, HeaderError
+from placement.headers.ggml_types import BY_ID, GgmlType
+
+MAX_HEADER_BYTES = 128 * MiB
+MAX_KEYS = 4096
+MAX_FILE_TENSORS = 65_536
+MAX_STRINGS = 4_000_000
+"""In all of a header's arrays together."""
+FIRST_READ_BYTES = 1 * MiB
+
+_STRING, _ARRAY = 8, 9
+_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LENGTH = struct.Struct("<Q")
+
+
+class GgufTensor(NamedTuple):
+    name: str
+    dims: tuple[int, ...]
+    """The row length comes first."""
+    kind: GgmlType
+
+
+@dataclass(frozen=True, slots=True)
+class GgufHeader:
+    values: dict[str, object]
+    """An array of strings, or one longer than any list of layers, is kept as a `range` as long."""
+    tensors: list[GgufTensor]
+
+    def fields(self, prefix: str = "") -> Fields:
+        return Fields(self.values, "the GGUF header", prefix)
+
+
+def read_header(file: BinaryIO) -> GgufHeader:
+    reader = _Reader(file)
+    magic = reader.take(min(4, reader.file_bytes))
+    if magic != b"GGUF":
+        raise HeaderError(f"not a GGUF file: {_describe(magic)}")
+    version, tensor_count, key_count = reader.unpack("IQQ")
+    if version not in (2, 3):
+        raise HeaderError(f"GGUF version {version} is not supported, only little-endian 2 and 3")
+    _limit(key_count, MAX_KEYS, "keys")
+    _limit(tensor_count, MAX_FILE_TENSORS, "tensors")
+    values = {reader.string(): reader.value() for _ in range(key_count)}
+    placed = [reader.tensor() for _ in range(tensor_count)]
+    header = GgufHeader(values, [tensor for tensor, _ in placed])
+    if placed:
+        alignment = header.fields().number("general.alignment", default=32) or 32
+        needed = -(-reader.position // alignment) * alignment + max(end for _, end in placed)
+        if needed > reader.file_bytes:
+            raise HeaderError(
+                f"the GGUF file is truncated: it has {reader.file_bytes:,} bytes of {needed:,}"
+            )
+    return header
+
+
+def _describe(magic: bytes) -> str:
+    if magic == b"vers":
+        return "it looks like a Git LFS pointer; run `git lfs pull`"
+    if magic.startswith(b"<"):
+        return "it looks like a web page; download the file itself"
+    return f"it starts with {magic!r}" if magic else "it is empty"
+
+
+def _limit(count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise HeaderError(f"the GGUF header declares {count:,} {things}; the limit is {limit:,}")
+
+
+class _Reader:
+    """Reads ahead in blocks that grow fourfold, since each may be a network request."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.file_bytes = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        self._data = bytearray()
+        self._strings = 0
+        self.position = 0
+
+    def take(self, count: int) -> bytes:
+        start = self.position
+        self._skip(count)
+        return bytes(self._data[start : self.position])
+
+    def unpack(self, codes: str) -> tuple[int, ...]:
+        return struct.unpack("<" + codes, self.take(struct.calcsize("<" + codes)))
+
+    def string(self) -> str:
+        return self.take(*self.unpack("Q")).decode(errors="replace")
+
+    def value(self) -> object:
+        (kind,) = self.unpack("I")
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            return self.unpack(self._code(kind))[0]
+        kind, count = self.unpack("IQ")
+        if kind == _STRING:
+            self._skip_strings(count)
+        elif count <= MAX_LAYERS:
+            return list(self.unpack(f"{count}{self._code(kind)}"))
+        else:
+            self._skip(count * struct.calcsize("<" + self._code(kind)))
+        return range(count)
+
+    def tensor(self) -> tuple[GgufTensor, int]:
+        """The next tensor, and where its data ends."""
+        name = self.string()
+        (rank,) = self.unpack("I")
+        if not 1 <= rank <= 4:
+            raise HeaderError(f"tensor {name[:80]!r} has {rank} dimensions; GGUF allows 1 to 4")
+        dims = self.unpack(f"{rank}Q")
+        type_id, offset = self.unpack("IQ")
+        if (kind := BY_ID.get(type_id)) is None:
+            raise HeaderError(f"tensor {name[:80]!r} has type {type_id}, which llama.cpp lacks")
+        return GgufTensor(name, dims, kind), offset + kind.size_bytes(dims)
+
+    def _code(self, kind: int) -> str:
+        if kind not in _CODES:
+            raise HeaderError(f"the GGUF header is corrupt before byte {self.position:,}")
+        return _CODES[kind]
+
+    def _skip_strings(self, count: int) -> None:
+        self._strings += count
+        _limit(self._strings, MAX_STRINGS, "strings")
+        data, position, length_at = self._data, self.position, _LENGTH.unpack_from
+        last = len(data) - 8
+        for _ in range(count):
+            if position > last:
+                self._load(position + 8)
+                last = len(data) - 8
+            position += 8 + length_at(data, position)[0]
+        self._skip(position - self.position)
+
+    def _skip(self, count: int) -> None:
+        self.position += count
+        if self.position > len(self._data):
+            self._load(self.position)
+
+    def _load(self, end: int) -> None:
+        if MAX_HEADER_BYTES < end <= self.file_bytes:
+            raise HeaderError(f"the GGUF header is over {format_size(MAX_HEADER_BYTES)}, the limit")
+        goal = min(max(end, 4 * len(self._data), FIRST_READ_BYTES), MAX_HEADER_BYTES)
+        while len(self._data) < end:
+            block = self._file.read(goal - len(self._data)) if end <= self.file_bytes else b""
+            if not block:
+                raise HeaderError(
+                    "the GGUF file is truncated or corrupt: "
+                    f"its header runs past its {self.file_bytes:,} bytes"
+                )
+            self._data += block

@@ -1,0 +1,100 @@
+"""What a node's machine asks its shell to do."""
+
+from dataclasses import dataclass
+
+from fit.plan import Placement
+from placement.orders import Inspect
+from placement.reports import NodeReport
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SendReport:
+    report: NodeReport
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TickSoon:
+    """Tick once more after `delay_s`, ahead of the steady beat."""
+
+    delay_s: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prefetch:
+    """Read a model's files ahead, while its victims drain."""
+
+    placement: Placement
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StartEngine:
+    instance: str
+    placement: Placement
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ParkEngine:
+    instance: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WakeEngine:
+    instance: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KillEngine:
+    instance: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Admit:
+    request: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Redirect:
+    """Not here: route it again. The request has ended on this node."""
+
+    request: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Overflow:
+    """The instance's queue is full. The request has ended on this node."""
+
+    request: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Abort:
+    """End a running request with an error."""
+
+    request: int
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CountPrompt:
+    """Replace the upper bound on a prompt's tokens, which is holding a request back."""
+
+    instance: str
+    request: int
+
+
+NodeCommand = (
+    SendReport
+    | TickSoon
+    | Inspect
+    | Prefetch
+    | StartEngine
+    | ParkEngine
+    | WakeEngine
+    | KillEngine
+    | Admit
+    | Redirect
+    | Overflow
+    | Abort
+    | CountPrompt
+)

@@ -1,0 +1,66 @@
+"""What the scheduler tells a node. Orders are numbered, so that repeating one changes nothing."""
+
+from dataclasses import dataclass
+
+from fit.launch import Engine
+from fit.plan import Placement, Victim
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Probe:
+    """Report now, and for a while also whenever an instance goes idle."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inspect:
+    """Read a model's headers, having first fetched its files if `fetch_for` names an engine."""
+
+    model: str
+    fetch_for: Engine | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Start:
+    """Evict the victims, then start the instance as soon as its room is there."""
+
+    instance: str
+    placement: Placement
+    victims: tuple[Victim, ...] = ()
+    revision: str = ""
+    """Of the model's settings."""
+    fingerprint: str = ""
+    """Of the files that the plan was made for."""
+    priority: int = 0
+    pinned: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Wake:
+    instance: str
+    victims: tuple[Victim, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Evict:
+    victims: tuple[Victim, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Withdraw:
+    """Give up a start or wake that still waits for room, and let its draining victims serve on."""
+
+    instance: str
+
+
+Action = Probe | Inspect | Start | Wake | Evict | Withdraw
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Order:
+    boot: int
+    """The run of the node that it is meant for."""
+    epoch: int
+    """The run of the scheduler that gave it. A later run has a higher epoch."""
+    number: int
+    """Counts from 1 for each node, boot and epoch."""
+    action: Action

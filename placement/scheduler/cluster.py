@@ -1,0 +1,119 @@
+"""The scheduler's books, and the acts that keep them: orders, routes and answers to waiters."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from fit.plan import Victim
+from fit.snapshot import Snapshot
+from placement import orders
+from placement.catalogue import Policy
+from placement.measurements import Measurements
+from placement.reports import InstanceReport, Phase
+from placement.scheduler import commands as do
+from placement.scheduler.events import WaiterId
+from placement.scheduler.ledger import Ledger
+from placement.scheduler.model import Model
+
+LEASE_S = 2.0
+
+
+class Cluster:
+    def __init__(self, policy: Policy, measurements: Measurements, epoch: int) -> None:
+        self.policy = policy
+        self.measurements = measurements
+        self.models: dict[str, Model] = {}
+        self.nodes: dict[str, Ledger] = {}
+        self.waiting: dict[str, Model] = {}
+        """The models that have waiters."""
+        self.waiter_count = 0
+        self.decisions: deque[do.Decision] = deque(maxlen=100)
+        self.now = 0.0
+        self.out: list[do.SchedulerCommand] = []
+        """The commands of the present step."""
+        self._epoch = epoch
+
+    def unique_number(self) -> int:
+        """Higher than any that this scheduler or an earlier one has given."""
+        self._epoch += 1
+        return self._epoch
+
+    def snapshot(self) -> Snapshot:
+        ledgers = (ledger for ledger in self.nodes.values() if ledger.adopted)
+        return Snapshot(nodes=tuple(n.view(self.now, self.models, self.policy) for n in ledgers))
+
+    def order(self, node: str, action: orders.Action) -> None:
+        ledger = self.nodes[node]
+        before = ledger.instances
+        self.out.append(do.SendOrder(node=node, order=ledger.order(action, self.now)))
+        if isinstance(action, orders.Probe):
+            ledger.probed_at = self.now
+        elif not isinstance(action, orders.Inspect):
+            self.index(node, before, ledger.instances)
+
+    def stop(self, instance: InstanceReport, reason: str) -> None:
+        model = instance.placement.model
+        victim = Victim(id=instance.id, model=model, park=False)
+        for part in instance.placement.parts:
+            if part.node in self.nodes and instance.id in self.nodes[part.node].instances:
+                self.order(part.node, orders.Evict(victims=(victim,)))
+        self.note(model, f"Stopping {model}: {reason}.")
+
+    def note(self, model: str, message: str) -> None:
+        decision = do.Decision(at=self.now, model=model, message=message)
+        self.decisions.append(decision)
+        self.out.append(decision)
+
+    def index(
+        self, node: str, before: dict[str, InstanceReport], after: dict[str, InstanceReport]
+    ) -> list[Model]:
+        """File a node's instances under their models. Returns those whose phases changed."""
+        changed: dict[str, Model] = {}
+        for id, old in before.items():
+            if id not in after and (model := self.models.get(old.placement.model)):
+                parts = model.parts.get(id, {})
+                parts.pop(node, None)
+                if not parts:
+                    model.parts.pop(id, None)
+                changed[model.name] = model
+        for id, new in after.items():
+            if model := self.models.get(new.placement.model):
+                model.parts.setdefault(id, {})[node] = new
+                if id not in before or before[id].phase is not new.phase:
+                    changed[model.name] = model
+        for model in changed.values():
+            self.publish(model)
+        return list(changed.values())
+
+    def publish(self, model: Model) -> None:
+        ready = {i.id: i for i in model.instances() if i.phase is Phase.READY}
+        known = {route.instance for route in model.routes}
+        if ready.keys() == known:
+            return
+        if ready.keys() - known:
+            model.attempts, model.denial, model.problem = 0, None, None
+            model.raised.clear()
+        model.routes = tuple(
+            do.Route(instance=id, placement=ready[id].placement) for id in sorted(ready)
+        )
+        self.out.append(do.PublishRoutes(model=model.name, routes=model.routes))
+
+    def grant(self, model: Model) -> None:
+        """Send on the waiters that a ready instance suits, and lease it to them."""
+        routes = [r for r in model.routes if r.instance not in self.nodes[r.node].doubted]
+        for id, waiter in list(model.waiters.items()) if routes else ():
+            if fit := tuple(r for r in routes if r.placement.launch.context >= waiter.min_context):
+                self.forget(model, id)
+                self.out.append(do.Grant(waiter=id, routes=fit))
+                if waiter.will_call and len(fit) == 1:
+                    self.nodes[fit[0].node].lease(fit[0].instance, 1, self.now + LEASE_S)
+
+    def deny(self, model: Model, waiters: Iterable[WaiterId], denial: do.Denial) -> None:
+        for id in list(waiters):
+            self.forget(model, id)
+            self.out.append(do.Deny(waiter=id, denial=denial))
+
+    def forget(self, model: Model, waiter: WaiterId) -> None:
+        if model.waiters.pop(waiter, None):
+            self.waiter_count -= 1
+        if not model.waiters and self.waiting.pop(model.name, None):
+            model.waiting_for, model.awaited_nodes, model.probed_at = "", frozenset(), None

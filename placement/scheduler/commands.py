@@ -1,0 +1,74 @@
+"""What the scheduler asks its shell to do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fit.plan import Placement
+from placement.orders import Order
+from placement.scheduler.events import WaiterId
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Route:
+    """A ready instance. Its requests go to the node of its first part."""
+
+    instance: str
+    placement: Placement
+
+    @property
+    def node(self) -> str:
+        return self.placement.parts[0].node
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SendOrder:
+    node: str
+    order: Order
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PublishRoutes:
+    model: str
+    routes: tuple[Route, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Grant:
+    waiter: WaiterId
+    routes: tuple[Route, ...]
+    """Those that suit the waiter; never empty."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Denial:
+    code: str
+    message: str
+    details: Mapping[str, Any] | None = None
+    """More keys for the HTTP error, as JSON."""
+    retry_after_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Deny:
+    waiter: WaiterId
+    denial: Denial
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SetAlarm:
+    """Step with `AlarmRang` at this time. Earlier alarms may still ring."""
+
+    at: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Decision:
+    """Something that the scheduler did or learned, in words, for the log and for status."""
+
+    at: float
+    model: str
+    message: str
+
+
+SchedulerCommand = SendOrder | PublishRoutes | Grant | Deny | SetAlarm | Decision

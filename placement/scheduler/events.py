@@ -1,0 +1,84 @@
+"""What happens to the scheduler."""
+
+from dataclasses import dataclass
+
+from placement.catalogue import Catalogue
+from placement.reports import NodeReport
+from placement.store.records import Inspection
+
+WaiterId = tuple[str, int]
+"""The gateway, and its number for the request."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ticked:
+    """The steady beat, once a second."""
+
+
+@dataclass(frozen=True, slots=True)
+class AlarmRang:
+    pass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CatalogueChanged:
+    catalogue: Catalogue
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeReported:
+    report: NodeReport
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeLeft:
+    node: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelInspected:
+    node: str
+    model: str
+    revision: str
+    result: Inspection | str
+    """The model as that node sees it, or why the node cannot get it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WaiterArrived:
+    """A request has no route. It is answered once, by `Grant` or `Deny`."""
+
+    waiter: WaiterId
+    model: str
+    min_context: int = 0
+    may_evict: bool = True
+    waited_s: float = 0.0
+    """Time that the same request has already spent waiting for a placement."""
+    missed: str | None = None
+    """An instance that turned the request away, or could not be reached."""
+    will_call: bool = True
+    """False for a bare load, which no request follows."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WaiterLeft:
+    waiter: WaiterId
+    model: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UnloadAsked:
+    model: str
+
+
+SchedulerEvent = (
+    Ticked
+    | AlarmRang
+    | CatalogueChanged
+    | NodeReported
+    | NodeLeft
+    | ModelInspected
+    | WaiterArrived
+    | WaiterLeft
+    | UnloadAsked
+)

@@ -1,0 +1,54 @@
+"""What follows when an instance fails: one more try, then ever longer pauses."""
+
+from dataclasses import asdict
+
+from fit.launch import Measured
+from fit.plan import Placement
+from fit.snapshot import RAM
+from placement.failures import Cause
+from placement.reports import Ending, InstanceReport, Phase
+from placement.scheduler.cluster import Cluster
+from placement.scheduler.commands import Denial
+from placement.scheduler.model import Model
+
+OUT_OF_MEMORY = {Cause.OUT_OF_MEMORY, Cause.OOM_KILLED}
+WORTH_A_RETRY = OUT_OF_MEMORY | {Cause.CRASHED, Cause.STALLED}
+RAISE_FACTOR = 1.15
+LONGEST_PAUSE_S = 60.0
+FREE_CRASHES = 3
+HEALTHY_AFTER_S = 10.0
+"""An instance that stays ready this long clears its model's record of failures."""
+
+
+def take_ending(cluster: Cluster, model: Model, ending: Ending, last: InstanceReport) -> None:
+    failure = ending.failure
+    if failure is None:
+        cluster.note(model.name, f"{model.name} was dropped while {ending.phase}: {ending.reason}.")
+        return
+    model.failures += 1
+    verb = "did not load" if ending.phase is Phase.STARTING else f"failed while {ending.phase}"
+    model.problem = f"{model.name} {verb}: {failure.message.rstrip('.')}. {failure.advice}".strip()
+    cluster.note(model.name, model.problem)
+    if ending.phase is not Phase.STARTING:
+        if model.failures > FREE_CRASHES:
+            model.not_before = cluster.now + _pause_s(model.failures - FREE_CRASHES)
+    elif failure.cause in WORTH_A_RETRY and model.attempts <= 1:
+        if failure.cause in OUT_OF_MEMORY:
+            model.raised[last.placement.launch] = _raised(last.placement)
+    else:
+        model.raised.clear()
+        model.not_before = cluster.now + _pause_s(model.failures)
+        details = {"load_failure": asdict(failure)}
+        model.denial = Denial(code="load_failed", message=model.problem, details=details)
+
+
+def _pause_s(failures: int) -> float:
+    return min(2.0 ** min(failures - 1, 10), LONGEST_PAUSE_S)
+
+
+def _raised(placement: Placement) -> Measured:
+    gpus = [part.claims[key] for part in placement.parts for key in part.gpus if key in part.claims]
+    return Measured(
+        gpu_bytes=tuple(int(claim * RAISE_FACTOR) for claim in gpus) or None,
+        host_bytes=int(placement.parts[0].claims.get(RAM, 0) * RAISE_FACTOR),
+    )

@@ -1,0 +1,110 @@
+"""The scheduler's books as the JSON of `roost status`."""
+
+from typing import Any
+
+from fit.room import room_bytes
+from fit.snapshot import Pool
+from placement.reports import InstanceReport
+from placement.scheduler.cluster import Cluster
+from placement.scheduler.ledger import Ledger
+from placement.scheduler.model import Model
+from placement.scheduler.placing import queue_rank
+
+STATE_ORDER = ("ready", "loading", "draining", "parked", "stopping", "unloaded")
+
+
+def status(cluster: Cluster, now: float) -> dict[str, Any]:
+    ledgers = [ledger for _, ledger in sorted(cluster.nodes.items())]
+    return {
+        "nodes": [_node(cluster, ledger) for ledger in ledgers],
+        "instances": [
+            _instance(ledger, instance)
+            for ledger in ledgers
+            for instance in ledger.report.instances
+        ],
+        "queue": [
+            {
+                "model": model.name,
+                "requests": len(model.waiters),
+                "waited_s": now - queue_rank(model)[1],
+                "waiting_for": model.waiting_for,
+            }
+            for model in sorted(cluster.waiting.values(), key=queue_rank)
+        ],
+        "models": [_model(model, now) for model in cluster.models.values()],
+        "decisions": [
+            {"age_s": now - decision.at, "model": decision.model, "message": decision.message}
+            for decision in reversed(cluster.decisions)
+        ],
+    }
+
+
+def _node(cluster: Cluster, ledger: Ledger) -> dict[str, Any]:
+    report = ledger.report
+
+    def pool_json(pool: Pool) -> dict[str, Any]:
+        held = [(i.claims.get(pool.key, 0), i.seen.get(pool.key, 0)) for i in report.instances]
+        ours = sum(seen for _, seen in held)
+        free = pool.free_bytes
+        return {
+            "key": pool.key,
+            "index": pool.index,
+            "name": pool.name,
+            "total": pool.total_bytes,
+            "free": free,
+            "limit": pool.limit_bytes,
+            "claimed": sum(claim for claim, _ in held),
+            "foreign": None if free is None else max(0, pool.total_bytes - free - ours),
+            "room": room_bytes(pool, held, cluster.policy.fit),
+        }
+
+    return {
+        "name": ledger.name,
+        "cores": report.cores,
+        "unified": report.unified,
+        "ram": pool_json(report.ram),
+        "gpus": [pool_json(gpu) for gpu in report.gpus],
+        "engines": {str(engine): abilities.build for engine, abilities in report.engines.items()},
+    }
+
+
+def _instance(ledger: Ledger, instance: InstanceReport) -> dict[str, Any]:
+    placement = instance.placement
+    abilities = ledger.report.engines.get(placement.launch.engine)
+    return {
+        "id": instance.id,
+        "model": placement.model,
+        "node": ledger.name,
+        "state": instance.phase.state,
+        "phase": str(instance.phase),
+        "phase_s": instance.phase_s,
+        "pid": instance.pid,
+        "engine": str(placement.launch.engine),
+        "build": abilities.build if abilities else None,
+        "sha256": instance.activity.sha256,
+        "context": placement.launch.context,
+        "slots": placement.launch.slots,
+        "offloaded": placement.offloaded,
+        "degraded": placement.degraded,
+        "claims": dict(instance.claims),
+        "expected_start_s": placement.start_s,
+        "requests": instance.arrived,
+        "running": instance.running,
+        "waiting": instance.waiting,
+        "idle_s": instance.idle_s,
+        "stage": instance.activity.stage,
+        "done_tokens": instance.activity.done_tokens,
+        "total_tokens": instance.activity.total_tokens,
+    }
+
+
+def _model(model: Model, now: float) -> dict[str, Any]:
+    states = [part.phase.state for parts in model.parts.values() for part in parts.values()]
+    return {
+        "name": model.name,
+        "state": min(states, key=STATE_ORDER.index, default="unloaded"),
+        "pinned": model.floor > 0,
+        "priority": model.spec.priority,
+        "requests_per_minute": model.demand.per_s(now) * 60,
+        "problem": model.problem,
+    }

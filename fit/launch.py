@@ -43,6 +43,8 @@ class Launch:
     gpu_layers: tuple[int, ...] = ()
     """Empty for CPU only. llama.cpp: layers on each GPU, filled from the end, the output layer
     counting as one. vLLM: layers in each pipeline stage of `tensor_parallel` GPUs."""
+    cpu_devices: bool = False
+    """llama.cpp: the devices of `gpu_layers` are RPC servers on other nodes' CPUs."""
     cpu_moe: int = 0
     """The first blocks, whose routed experts stay in RAM."""
     tensor_parallel: int = 1

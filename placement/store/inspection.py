@@ -1,0 +1,183 @@
+"""A model's shape for each engine, from headers alone."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO, Self
+
+from fit.launch import Engine
+from fit.shape import ModelShape
+from fit.units import KiB, MiB
+from placement.catalogue import ModelSpec
+from placement.convert import support
+from placement.convert.support import Config, NotConvertibleError
+from placement.errors import ModelError
+from placement.headers import read_gguf, read_safetensors, shape_as_gguf, with_companions
+from placement.home import roost_home
+from placement.store.disk import short_key, stamp_of
+from placement.store.records import Inspection
+from placement.store.sources import Located, SourceFile, UnusableError, concerning, locate
+
+MAX_CONFIG_BYTES = 16 * MiB
+_REMEMBERED = 4096
+_GGUF_ENGINES = (Engine.LLAMA_CPP, Engine.LLAMA_CPP_PYTHON)
+_WEIGHT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    """The sources of one catalogue entry."""
+
+    main: Located
+    quantize: str | None
+    projector: Located | None
+    draft: Located | None
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> Self:
+        return cls(
+            locate(spec.source),
+            spec.quantize,
+            locate(spec.projector, projector=True) if spec.projector else None,
+            locate(spec.draft) if spec.draft else None,
+        )
+
+    def used_by(self, engine: Engine) -> list[Located]:
+        projector = self.projector if engine in _GGUF_ENGINES else None
+        return [part for part in (self.main, projector, self.draft) if part]
+
+    def conversion(self, part: Located, engine: Engine) -> Path | None:
+        """Where the converted copy of `part` is kept, if `engine` needs one."""
+        if part.config is None or engine not in _GGUF_ENGINES:
+            return None
+        quantize = self.quantize_of(part)
+        label = re.sub(r"[^\w.-]", "_", Path(part.source).name)[:60]
+        folder = f"{label}-{short_key(part.source, quantize)}"
+        name = f"{quantize or 'full'}-{short_key(part.identity, support.VERSION)}.gguf"
+        return roost_home().joinpath("converted", folder, name)
+
+    def quantize_of(self, part: Located) -> str | None:
+        return self.quantize if part is self.main else None
+
+    def shape(self, engine: Engine) -> ModelShape:
+        """Raises ModelError, which says why the engine cannot run the model."""
+        return _assemble(
+            self._shape(self.main, engine),
+            self.projector if engine in _GGUF_ENGINES else None,
+            self._shape(self.draft, engine) if self.draft else None,
+        )
+
+    def _shape(self, part: Located, engine: Engine) -> ModelShape:
+        with concerning(part.source):
+            shape = _shapes(part, self.quantize_of(part))[engine]
+            if isinstance(shape, str):
+                raise UnusableError(shape)
+            converted = self.conversion(part, engine)
+            if converted and converted.exists():
+                try:
+                    return _gguf_shape((SourceFile(converted, stamp_of(converted)),))
+                except ModelError:
+                    converted.unlink(missing_ok=True)  # Damaged, and ours to make again.
+            return shape
+
+
+def inspect(spec: ModelSpec) -> Inspection:
+    """Downloads no weights, and needs no network for cached files. Raises ModelError."""
+    parts = Parts.of(spec)
+    shapes, unusable = {}, {}
+    for engine in Engine:
+        try:
+            shapes[engine] = parts.shape(engine)
+        except UnusableError as error:
+            unusable[engine] = str(error)
+    every_part = parts.used_by(Engine.LLAMA_CPP)
+    return Inspection(
+        shapes=shapes,
+        unusable=unusable,
+        on_disk=frozenset(engine for engine in shapes if _on_disk(parts, engine)),
+        fingerprint=short_key([part.identity for part in every_part], spec.quantize),
+    )
+
+
+def _on_disk(parts: Parts, engine: Engine) -> bool:
+    return all(
+        part.weights
+        and all(file.present for file in part.files)
+        and ((converted := parts.conversion(part, engine)) is None or converted.exists())
+        for part in parts.used_by(engine)
+    )
+
+
+def _assemble(shape: ModelShape, projector: Located | None, draft: ModelShape | None) -> ModelShape:
+    if projector is None:
+        return with_companions(shape, None, draft) if draft else shape
+    with concerning(projector.source):
+        return _with_projector(shape, projector.weights[0], draft)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _with_projector(shape: ModelShape, file: SourceFile, draft: ModelShape | None) -> ModelShape:
+    with file.open() as stream:
+        return with_companions(shape, stream, draft)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _gguf_shape(shards: tuple[SourceFile, ...]) -> ModelShape:
+    with _opened(shards) as streams:
+        return read_gguf(streams)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _shapes(part: Located, quantize: str | None) -> Mapping[Engine, ModelShape | str]:
+    """For each engine, the shape or why there is none."""
+    if part.config is None:
+        if quantize:
+            raise ModelError("is GGUF already, and `quantize` is for safetensors; remove the key")
+        refusal = "vllm does not read GGUF; use llama.cpp, or the model's safetensors"
+        return {Engine.VLLM: refusal} | dict.fromkeys(_GGUF_ENGINES, _gguf_shape(part.weights))
+    config = read_config(part.config)
+    converted: ModelShape | str
+    with _opened(part.weights) as streams:
+        native: ModelShape | str = read_safetensors(config, streams)
+        try:
+            # A config alone is never converted: it stands for a GGUF build of any architecture.
+            if part.weights:
+                support.family_of(config)
+            converted = shape_as_gguf(config, quantize or _weight_type(config, streams))
+        except NotConvertibleError as error:
+            converted = str(error)
+    if quantize:
+        native = "vllm reads the weights unconverted, and `quantize` is set"
+    return {Engine.VLLM: native} | dict.fromkeys(_GGUF_ENGINES, converted)
+
+
+def read_config(file: SourceFile) -> Config:
+    with file.open() as stream:
+        config = support.parse_json(stream.read(MAX_CONFIG_BYTES), "config.json")
+    if not isinstance(config, dict):
+        raise ModelError("config.json does not hold a JSON object")
+    return config
+
+
+def _weight_type(config: Config, streams: Sequence[BinaryIO]) -> str:
+    """What most tensors are stored as, which `config.json` does not always admit."""
+    if streams:
+        streams[0].seek(0)
+        found = re.findall(rb'"dtype"\s*:\s*"(F32|F16|BF16)"', streams[0].read(64 * KiB))
+        if found:
+            return str(Counter(found).most_common(1)[0][0].decode())
+    return _WEIGHT_TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "BF16")
+
+
+@contextmanager
+def _opened(files: Sequence[SourceFile]) -> Iterator[list[BinaryIO]]:
+    """Opened side by side, since each may take a round trip."""
+    with ExitStack() as stack:
+        with ThreadPoolExecutor(8) as pool:
+            streams = list(pool.map(lambda file: stack.enter_context(file.open()), files))
+        yield streams

@@ -1,0 +1,81 @@
+"""What the host needs in order to find, check and start one kind of engine."""
+
+import asyncio
+import itertools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fit.snapshot import Abilities
+from placement.catalogue import EngineSettings, ModelSpec
+from placement.failures import Cause, Failure
+from serve_apps.engines.group import ProcessGroup
+from serve_apps.engines.guard import Guard
+from serve_apps.engines.interface import EngineFailed, EngineOrder
+from serve_apps.engines.process import GuardedProcess
+
+
+class Site:
+    """Where one host's engines run: their folders, their guard and the cores that they share."""
+
+    def __init__(self, run_dir: Path, log_dir: Path, cores: int) -> None:
+        self.run_dir = run_dir.absolute()
+        self.log_dir = log_dir
+        self.cores = cores
+        self._guard = Guard()
+        self._groups: set[ProcessGroup] = set()
+        self._numbers = itertools.count(1)
+
+    def new_socket(self) -> Path:
+        """A short path that no other instance of this host has had or will have."""
+        path = self.run_dir / f"e{next(self._numbers)}.sock"
+        path.unlink(missing_ok=True)
+        return path
+
+    def log_path(self, order: EngineOrder) -> Path:
+        name = re.sub(r"[^\w.-]", "_", order.instance, flags=re.ASCII)
+        return self.log_dir / f"engine-{name[-150:]}.log"
+
+    async def spawn(self, command: Sequence[str], env: Mapping[str, str]) -> ProcessGroup:
+        """Raises `EngineFailed`."""
+        try:
+            group = ProcessGroup(self._guard)
+            self._groups.add(group)
+            group.ended.add_done_callback(lambda _: self._groups.discard(group))
+            await group.spawn(command, env, self.run_dir)
+        except OSError as error:
+            raise EngineFailed(
+                Failure(
+                    cause=Cause.CRASHED,
+                    message=f"No engine process could be started: {error}.",
+                    advice="Check this machine's limits on memory, processes and open files.",
+                )
+            ) from error
+        return group
+
+    async def close(self) -> None:
+        for group in self._groups:
+            group.kill()
+        if self._groups:
+            await asyncio.wait([group.ended for group in self._groups])
+        await asyncio.to_thread(self._guard.close)
+
+
+class Adapter(ABC):
+    """One kind of engine, as the user set it up. Making one does no work."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def abilities(self) -> Abilities | None:
+        """None if it is not installed. May block. A named binary has passed its checksum."""
+
+    @abstractmethod
+    def check(self, spec: ModelSpec) -> None:
+        """Raise `InputError`, beginning with the key, for settings that it refuses."""
+
+    @abstractmethod
+    async def start(self, order: EngineOrder, site: Site) -> GuardedProcess:
+        """Return once the process exists. The order has passed `check`. Raises `EngineFailed`."""

@@ -1,0 +1,107 @@
+"""The llama-server command line for an order. The embedded server parses the same words."""
+
+from pathlib import Path
+from typing import Literal
+
+from fit.estimate import host_caches
+from serve_apps.engines.interface import EngineOrder
+from serve_apps.engines.llama_server.options import user_arguments
+
+Task = Literal["generate", "embed", "rerank"]
+
+# "trace", the first level at which llama.cpp says where it put the layers.
+_PLACEMENT_VERBOSITY = 4
+
+
+def task_of(order: EngineOrder) -> Task:
+    """One instance does one of these: embedding needs scratch for logits that chat does not."""
+    if order.spec.task != "auto":
+        return order.spec.task
+    shape = order.files.shape
+    return (
+        "rerank"
+        if getattr(shape, "pooling", "mean" if shape.encoder else "") == "rank"
+        else "embed"
+        if shape.encoder
+        else "generate"
+    )
+
+
+def server_arguments(order: EngineOrder, socket: Path, threads: int) -> list[str]:
+    launch = order.placement.launch
+    checkpoints, cache_mib = host_caches(order.files.shape, launch)
+    # Progress, cancellation and new requests all wait for the end of a batch. Only a pipeline
+    # of several devices gains from a batch of several steps.
+    batch = launch.ubatch * (4 if len(launch.gpu_layers) > 1 else 1)
+    values = {
+        "model": order.files.path.absolute(),
+        # A comma would make two names.
+        "alias": order.placement.model.replace(",", "_"),
+        "host": socket,
+        "ctx-size": launch.context,
+        "parallel": launch.slots,
+        "cache-type-k": launch.kv_type,
+        "cache-type-v": launch.kv_type,
+        "flash-attn": "on" if launch.flash_attn else "off",
+        "batch-size": batch,
+        "ubatch-size": launch.ubatch,
+        "cache-ram": cache_mib,
+        "ctx-checkpoints": checkpoints,
+        "fit": "off",
+        "threads": threads,
+        "threads-batch": threads,
+        "threads-http": launch.slots + 4,
+        "log-colors": "off",
+    }
+    return [
+        *(word for name, value in values.items() for word in (f"--{name}", str(value))),
+        *("--kv-unified", "--no-warmup", "--no-context-shift", "--offline", "--no-webui"),
+        *("--jinja", "--slots", "--repack" if launch.repack else "--no-repack"),
+        *_devices(order),
+        *_companions(order),
+        *_task(order),
+        *user_arguments(order.spec.args),
+    ]
+
+
+def _devices(order: EngineOrder) -> list[str]:
+    """Naming the devices makes a missing one an error, where llama.cpp would use the CPU."""
+    launch = order.placement.launch
+    if not launch.gpu_layers:
+        return ["--device", "none", "--gpu-layers", "0"]
+    return [
+        *("--device", ",".join(f"CUDA{index}" for index in range(len(launch.gpu_layers)))),
+        *("--gpu-layers", str(sum(launch.gpu_layers))),
+        *("--split-mode", "layer", "--tensor-split", ",".join(map(str, launch.gpu_layers))),
+        *(("--n-cpu-moe", str(launch.cpu_moe)) if launch.cpu_moe else ()),
+        *("--verbosity", str(_PLACEMENT_VERBOSITY)),
+    ]
+
+
+def _companions(order: EngineOrder) -> list[str]:
+    """The projector and the draft model go whole on the first device."""
+    files, launch = order.files, order.placement.launch
+    words = []
+    if files.projector:
+        words += ["--mmproj", str(files.projector.absolute())]
+        words += [] if launch.gpu_layers else ["--no-mmproj-offload"]
+    if files.draft:
+        words += ["--model-draft", str(files.draft.absolute())]
+        words += ["--cache-type-k-draft", launch.kv_type, "--cache-type-v-draft", launch.kv_type]
+        words += ["--device-draft", "CUDA0" if launch.gpu_layers else "none"]
+        words += ["--gpu-layers-draft", "all" if launch.gpu_layers else "0"]
+        if "--spec-type" not in user_arguments(order.spec.args):
+            words += ["--spec-type", "draft-simple"]
+    return words
+
+
+def _task(order: EngineOrder) -> list[str]:
+    task, shape = task_of(order), order.files.shape
+    if task == "generate":
+        return []
+    if task == "rerank":
+        return ["--reranking"]
+    if getattr(shape, "pooling", "mean" if shape.encoder else "") not in ("", "none"):
+        return ["--embeddings"]
+    # In a causal model only the last token has seen the whole text.
+    return ["--embeddings", "--pooling", "mean" if shape.encoder else "last"]

@@ -1,0 +1,146 @@
+"""A running llama.cpp server, as far as it can be handled from outside."""
+
+import contextlib
+import json
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from placement.failures import Cause
+from serve_apps.engines.diagnosis import DRIVER_ADVICE, SIGNS, Sign
+from serve_apps.engines.group import ProcessGroup
+from serve_apps.engines.interface import EngineOrder, Progress, Unsupported
+from serve_apps.engines.llama_server.command import Task, task_of
+from serve_apps.engines.process import GuardedProcess
+
+_TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "rerank"}
+_COUNTERS = {
+    "/v1/chat/completions": "/v1/chat/completions/input_tokens",
+    "/v1/responses": "/v1/responses/input_tokens",
+    "/v1/messages": "/v1/messages/count_tokens",
+}
+_COUNT_TIMEOUT_S = 30.0
+_SLOWEST_PREFILL_S = 2.0
+"""For each token. A batch that takes longer is a hang, however busy the CPU is."""
+_NO_GPU = (
+    Sign(
+        Cause.MISPLACED,
+        r"failed to initialize CUDA",
+        "was planned for a GPU, but CUDA did not start",
+        DRIVER_ADVICE,
+    ),
+    Sign(
+        Cause.CPU_ONLY_BUILD,
+        r"invalid device: CUDA0",
+        "was planned for a GPU, but this build has no CUDA",
+        "Run `roost doctor --fix` to install a GPU build, or set `device: cpu`.",
+    ),
+    Sign(
+        Cause.MISPLACED,
+        r"invalid device: CUDA\d+",
+        "sees fewer GPUs than were planned",
+        DRIVER_ADVICE,
+    ),
+)
+
+
+class LlamaServer(GuardedProcess):
+    """A named binary. It cannot park: only a process itself can unmap pages and keep them cached."""
+
+    shared_pool = True
+
+    def __init__(
+        self, order: EngineOrder, group: ProcessGroup, socket: Path, log: Path, threads: int
+    ) -> None:
+        launch = order.placement.launch
+        # A CUDA build that was shown no GPU also reports that CUDA did not start.
+        self.signs = (*_NO_GPU, *SIGNS) if launch.gpu_layers else SIGNS
+        super().__init__(order, group, socket, log)
+        self.concurrency = launch.slots
+        if launch.cpu_moe or sum(launch.gpu_layers) <= order.files.shape.layers:
+            self.max_threads = threads
+        self._task = task_of(order)
+        self._offloaded: tuple[int, int] | None = None
+        self._batch: tuple[int, float] = (-1, 0.0)
+        self._cpu_s = 0.0
+
+    def saw(self, line: str) -> None:
+        self._check_placement(line)
+        if line.endswith(": model loaded"):
+            self.mark_loaded()
+
+    async def park(self) -> None:
+        raise self.fail(Cause.CRASHED, "cannot park")
+
+    async def wake(self) -> None:
+        raise self.fail(Cause.CRASHED, "cannot park")
+
+    async def progress(self) -> Progress | None:
+        slots = await self.ask("/slots", timeout_s=1.0)
+        if slots is None:
+            return None
+        work = prefilled = decoded = 0
+        stage = ""
+        for slot in slots:
+            read = slot.get("n_prompt_tokens_processed", 0)
+            written = sum(token["n_decoded"] for token in slot.get("next_token", ()))
+            work = hash((work, slot.get("id_task", 0), read, written)) % 2**32
+            if slot["is_processing"] and written:
+                decoded += written
+                stage = stage or "decode"
+            elif slot["is_processing"]:
+                prefilled += read + slot.get("n_prompt_tokens_cache", 0)
+                stage = "prefill"
+        if stage == "prefill":
+            counter = work + self._cpu_s_in_batch(work)
+            return Progress(counter=counter, stage=stage, done_tokens=prefilled)
+        return Progress(counter=work, stage=stage, done_tokens=decoded if stage else None)
+
+    async def count_tokens(self, route: str, body: bytes) -> int | None:
+        if path := _COUNTERS.get(route):
+            reply = await self.ask(path, body, timeout_s=_COUNT_TIMEOUT_S)
+            return reply and reply.get("input_tokens")
+        try:
+            request = json.loads(body)
+            content = request["prompt" if route == "/v1/completions" else "input"]
+        except (ValueError, KeyError, TypeError):
+            return None
+        question = json.dumps({"content": content, "add_special": True}).encode()
+        reply = await self.ask("/tokenize", question, timeout_s=_COUNT_TIMEOUT_S)
+        return reply and len(reply["tokens"])
+
+    def adapt(self, route: str, request: dict[str, Any]) -> dict[str, Any] | None:
+        wanted = _TASKS.get(route, "generate")
+        if wanted != self._task:
+            mend = f"List it under another name with `task: {wanted}`"
+            if wanted == "generate" and self.order.files.shape.encoder:
+                mend = "Choose a model that generates text"
+            raise Unsupported(
+                f"{self.order.placement.model} has `task: {self._task}`, "
+                f"so it does not answer {route}. {mend}."
+            )
+        return None
+
+    def _check_placement(self, line: str) -> None:
+        """llama.cpp reports the model's layers first, and any draft model's after them."""
+        planned = sum(self.order.placement.launch.gpu_layers)
+        found = planned and re.search(r"offloaded (\d+)/(\d+) layers to GPU", line)
+        if found and not self._offloaded:
+            done, total = self._offloaded = int(found[1]), int(found[2])
+            if done < min(planned, total):
+                meaning = f"put {done} of {total} layers on the GPU, where {planned} were planned"
+                self.fail(Cause.MISPLACED, meaning, DRIVER_ADVICE)
+
+    def _cpu_s_in_batch(self, work: int) -> float:
+        """Counters stand still within a batch, which can take minutes on a CPU."""
+        now = time.monotonic()
+        if work != self._batch[0]:
+            self._batch = (work, now + self.order.placement.launch.ubatch * _SLOWEST_PREFILL_S)
+        if self.max_threads and now < self._batch[1]:
+            with contextlib.suppress(psutil.Error):
+                # In whole seconds, or answering these very questions would look like work.
+                self._cpu_s = int(psutil.Process(self.pid).cpu_times().user)
+        return self._cpu_s

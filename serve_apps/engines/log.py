@@ -1,0 +1,71 @@
+"""An engine's log: bounded, and free of prompts and replies."""
+
+import contextlib
+import re
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+
+from fit.units import KiB, MiB
+
+MAX_FILE_BYTES = 1 * MiB
+MAX_FILES = 200
+_MAX_LINE_BYTES = 4 * KiB
+_TAIL_LINES = 40
+# Where llama.cpp asserted, without the message that follows.
+_ASSERTION = r"\b(?:ggml|llama|server|common)[a-z0-9-]{0,20}\.(?:c|cpp|cu):\d{1,5}(?=: )"
+
+
+class EngineLog:
+    """Keeps all that an engine prints while it loads, and only known phrases after that.
+
+    Engines quote requests in their errors, and no list of such messages stays complete. So from
+    the moment that one can take a request, nothing passes that Roost did not expect.
+    """
+
+    def __init__(self, path: Path, phrases: Iterable[str]) -> None:
+        self._path = path
+        self._phrases = re.compile("|".join((*phrases, _ASSERTION)))
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._partial = b""
+        self._room_bytes = MAX_FILE_BYTES
+        self.sealed = False
+
+    @property
+    def tail(self) -> str:
+        return "\n".join(self._tail)
+
+    def feed(self, chunk: bytes) -> list[str]:
+        """Take output, and return the lines that it completes and that are kept."""
+        *whole, partial = (self._partial + chunk).split(b"\n")
+        self._partial = partial[:_MAX_LINE_BYTES]
+        lines = [line[:_MAX_LINE_BYTES].decode(errors="replace") for line in whole if line]
+        if self.sealed:
+            lines = [match[0] for match in map(self._phrases.search, lines) if match]
+        if lines:
+            self._tail.extend(lines)
+            self._write(("\n".join(lines) + "\n").encode()[: self._room_bytes])
+        return lines
+
+    def seal(self) -> None:
+        """From now on output may quote a request. Nothing so far explains a later failure."""
+        self.feed(b"\n")
+        self._tail.clear()
+        self.sealed = True
+
+    def _write(self, text: bytes) -> None:
+        if text:
+            # A full disk must not stop an engine.
+            mode = "wb" if self._room_bytes == MAX_FILE_BYTES else "ab"
+            with contextlib.suppress(OSError), self._path.open(mode) as file:
+                file.write(text)
+            self._room_bytes -= len(text)
+
+
+def prune_logs(folder: Path) -> None:
+    """Delete the oldest engine logs beyond `MAX_FILES`."""
+    with contextlib.suppress(OSError):
+        logs = list(folder.glob("engine-*.log"))
+        if len(logs) > MAX_FILES:
+            for path in sorted(logs, key=lambda path: path.stat().st_mtime)[: -MAX_FILES // 2]:
+                path.unlink()

@@ -1,0 +1,51 @@
+"""The kinds of engine, and which of them this machine has."""
+
+from collections.abc import Mapping
+
+from fit.launch import Engine
+from fit.snapshot import Abilities
+from placement.catalogue import EngineSettings, ModelSpec
+from placement.errors import RoostError
+from serve_apps.engines.adapter import Adapter
+from serve_apps.engines.environment import check_environment
+from serve_apps.engines.llama_server.adapter import LlamaServerAdapter
+
+ADAPTERS: dict[Engine, type[Adapter]] = {
+    Engine.LLAMA_CPP: LlamaServerAdapter,
+}
+
+
+def adapters(settings: Mapping[Engine, EngineSettings]) -> dict[Engine, Adapter]:
+    return {
+        engine: adapter(settings.get(engine, EngineSettings()))
+        for engine, adapter in ADAPTERS.items()
+    }
+
+
+def discover(settings: Mapping[Engine, EngineSettings]) -> dict[Engine, Abilities]:
+    """The installed engines. Blocks. A broken one is listed, so that loading it names its fault."""
+    found = {}
+    for engine, adapter in adapters(settings).items():
+        try:
+            verify_binary(adapter.settings)
+        except RoostError:
+            found[engine] = Abilities(build="fails its sha256", gpu=True)
+        else:
+            if abilities := adapter.abilities():
+                found[engine] = abilities
+    return found
+
+
+def verify_binary(settings: EngineSettings) -> None:
+    """Raise `RoostError` if a named binary is not the one that its `sha256` names. Blocks."""
+    if settings.binary and settings.sha256 and settings.binary.is_file():
+        from placement.store import verify
+
+        verify(settings.binary, settings.sha256)
+
+
+def check_settings(spec: ModelSpec, engine: Engine) -> None:
+    """Raise `InputError`, beginning with the key, for `args` or `env` that the engine refuses."""
+    check_environment(spec.env)
+    if adapter := adapters({}).get(engine):
+        adapter.check(spec)

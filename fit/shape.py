@@ -68,6 +68,8 @@ class ModelShape:
     """Weights read to decode one token."""
     encoder: bool = False
     """It embeds or ranks, and cannot generate."""
+    pooling: str = ""
+    """What the model declares: "none", "mean", "cls", "last" or "rank"; empty if it does not."""
     known: bool = True
     """The architecture's caches and graph are understood. If not, estimates lean high."""
     dims: Dimensions = Dimensions()

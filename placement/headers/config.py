@@ -79,14 +79,15 @@ class Config:
         return self.keys.number(*keys, default=0)
 
     def layout(self) -> Layout:
-        classes = str(self.top.get("architectures"))
+        ranks = "SequenceClassification" in str(self.top.get("architectures"))
         context = self.keys.number("max_position_embeddings", "n_positions", default=0) or 2048
         # RoBERTa's positions start after the padding token's.
         context -= 2 if self.family in ENCODERS and self.family != "bert" and context > 2 else 0
         return Layout(
             architecture=self.family,
             known=self.known,
-            encoder=self.family in ENCODERS or "SequenceClassification" in classes,
+            encoder=self.family in ENCODERS or ranks,
+            pooling="rank" if ranks else "",
             train_context=context,
             dims=self.dims,
             caches=tuple(self._cache(mixer) for mixer in self.mixers),

@@ -31,6 +31,7 @@ _KNOWN = _CACHELESS | _WINDOW_PERIODS.keys() | {
     "qwen3vlmoe", "seed_oss", "smollm3", "stablelm", "starcoder", "starcoder2",
 }  # fmt: skip
 
+_POOLINGS = {0: "none", 1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _BLOCK = re.compile(r"(?:enc\.|dec\.)?blk\.([0-9]{1,6})\.(\w+)")
 _EXPERTS = re.compile(r"ffn_(up|down|gate|gate_up)_(ch)?exps")
 _INPUTS = ("token_embd.", "token_types.", "position_embd.", "per_layer_token_embd.")
@@ -77,10 +78,14 @@ def _layout(header: GgufHeader, tensors: list[GgufTensor]) -> Layout:
         if match := _BLOCK.match(tensor.name):
             parts[int(match[1])].add(match[2])
     cacheless = architecture in _CACHELESS
+    pooling = _POOLINGS.get(keys.number("pooling_type", default=-1), "")
+    if any(tensor.name.startswith("cls.") for tensor in tensors):
+        pooling = "rank"
     return Layout(
         architecture=architecture,
         known=architecture in _KNOWN,
-        encoder=cacheless or keys.number("pooling_type", default=0) > 0,
+        encoder=cacheless or pooling not in ("", "none"),
+        pooling=pooling,
         train_context=keys.number("context_length"),
         dims=dims,
         caches=(Cache(),) * layers

@@ -29,6 +29,7 @@ class Layout:
     caches: tuple[Cache, ...]
     """One for each block."""
     merges: int = 0
+    pooling: str = ""
 
 
 class End(Enum):
@@ -78,6 +79,7 @@ def assemble(layout: Layout, weights: Iterable[Weight]) -> ModelShape:
         expert_bytes=body.expert_bytes,
         active_bytes=body.weight_bytes - idle + output_bytes,
         encoder=layout.encoder,
+        pooling=layout.pooling,
         known=layout.known,
         dims=dims,
         before=before,

@@ -45,6 +45,7 @@ def moe(count: int, used: int, ffn: int) -> dict[str, int]:
 
 MLA = {
     "leading_dense_block_count": 1,
+    "attention.q_lora_rank": 0,
     "expert_shared_count": 2,
     "attention.kv_lora_rank": 512,
     "attention.key_length": 576,

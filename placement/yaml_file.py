@@ -41,11 +41,21 @@ def load_yaml(path: Path | str, model: type[Model]) -> Model:
             details = error.errors(include_url=False)
         if not sum(_retype(root, detail) for detail in details):
             break
-    details.sort(key=lambda detail: detail["type"] == "missing")
-    problems = [_describe(path, root, model, detail) for detail in details[:_MAX_PROBLEMS]]
-    if len(details) > _MAX_PROBLEMS:
-        problems.append(f"and {len(details) - _MAX_PROBLEMS} more")
-    raise InputError("\n".join(dict.fromkeys(problems)))
+    raise InputError(_report(path, root, model, details))
+
+
+def _report(
+    path: Path | str, root: Node, model: type[BaseModel], details: list[ErrorDetails]
+) -> str:
+    """One problem for each value, in the file's order. Missing keys, often a symptom, go last."""
+    first: dict[tuple[bool, int, str], ErrorDetails] = {}
+    for detail in details:
+        keys, nodes = _trail(root, detail["loc"])
+        first.setdefault((detail["type"] == "missing", nodes[-1].line, str(keys)), detail)
+    problems = [_describe(path, root, model, first[at]) for at in sorted(first)[:_MAX_PROBLEMS]]
+    if len(first) > _MAX_PROBLEMS:
+        problems.append(f"and {len(first) - _MAX_PROBLEMS} more")
+    return "\n".join(problems)
 
 
 def _read(path: Path, model: type[BaseModel]) -> Node:

@@ -12,9 +12,14 @@ VERSION = 1
 
 Config = Mapping[str, Any]
 
-_FAMILIES = {"LlamaForCausalLM": "llama", "BertModel": "bert"}
+_FAMILIES = {"LlamaForCausalLM": "llama", "MistralForCausalLM": "llama", "BertModel": "bert"}
 _REQUIRED_SETTINGS: dict[str, dict[str, object]] = {
-    "llama": {"hidden_act": "silu", "partial_rotary_factor": 1, "rope_interleaved": False},
+    "llama": {
+        "hidden_act": "silu",
+        "partial_rotary_factor": 1,
+        "rope_interleaved": False,
+        "sliding_window": None,
+    },
     "bert": {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False},
 }
 

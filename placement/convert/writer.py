@@ -17,6 +17,7 @@ from placement.convert.tensors import StoredTensor, converted_chunks, size_as, s
 from placement.errors import ModelError
 
 _FAMILIES = {"llama": llama, "bert": bert}
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
 _FILE_TYPES = {
     Kind.F32: gguf.LlamaFileType.ALL_F32,
     Kind.F16: gguf.LlamaFileType.MOSTLY_F16,
@@ -48,7 +49,7 @@ class Conversion:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        except _MALFORMED as error:
             raise ModelError(
                 f"{self._folder}: the config or tokenizer is incomplete or malformed ({error!r})"
             ) from error

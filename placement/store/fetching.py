@@ -89,7 +89,7 @@ def _prepare(
     converted = parts.conversion(part, engine)
     with concerning(part.source):
         _download(part.settings)
-        if converted and not converted.exists():
+        if converted and not _trusted(converted, pinned):
             _convert(part, converted, parts.quantize_of(part), pinned)
         weights = _fetch_weights(part, pinned)
     if converted:
@@ -129,22 +129,28 @@ def _hash_weights(part: Located) -> str:
     return combined(digests)
 
 
+def _trusted(converted: Path, pinned: str | None) -> bool:
+    """A pin covers the converted copy too: it must be unchanged since it was made."""
+    return converted.exists() and not (pinned and known_digest(converted) is None)
+
+
 def _convert(part: Located, target: Path, quantize: str | None, pinned: str | None) -> None:
     """A tokenizer that cannot be converted is refused before the weights are downloaded."""
     from placement.convert.writer import Conversion
 
     assert part.config is not None
     with exclusively(target.parent / "lock"):
-        if target.exists():
+        if _trusted(target, pinned):
             return
         conversion = Conversion(part.config.path.parent, name=Path(part.source).name)
         weights = _fetch_weights(part, pinned)
         partial = target.with_name("partial")
         try:
             conversion.write(weights, partial, quantize)
-            superseded = list(target.parent.glob("*.gguf"))
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-        for path in superseded:
-            path.unlink(missing_ok=True)
+        for superseded in set(target.parent.glob("*.gguf")) - {target}:
+            superseded.unlink(missing_ok=True)
+        if pinned:
+            digest_of(target)

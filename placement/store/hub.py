@@ -1,6 +1,7 @@
 """Asks the Hugging Face Hub for listings and for parts of files. Slow to import."""
 
 import io
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -12,6 +13,7 @@ from huggingface_hub import (
     get_cached_repo_tree,
     get_session,
     hf_hub_url,
+    model_info,
     snapshot_download,
 )
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
@@ -27,6 +29,10 @@ from placement.store import hub_cache
 from placement.store.hub_cache import HubFile, Listing
 
 constants.HF_HUB_DISABLE_TELEMETRY = True
+# `refresh` asks for no file on purpose.
+logging.getLogger(snapshot_download.__module__).addFilter(
+    lambda record: not record.getMessage().startswith("No files matched")
+)
 
 _FIRST_READ_BYTES = 128 * KiB
 _LARGEST_READ_BYTES = 4 * MiB
@@ -51,9 +57,7 @@ def explained(doing: str, mend: str = "check the network, or HF_ENDPOINT") -> It
         if isinstance(error, OSError) and error.errno is not None:
             raise
         if constants.is_offline_mode():
-            raise ModelError(
-                f"cannot {doing}: it is not in the cache, and HF_HUB_OFFLINE is set"
-            ) from None
+            raise ModelError(f"cannot {doing} while HF_HUB_OFFLINE is set; unset it") from None
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
         reason = (str(cause or error).strip() or type(error).__name__).splitlines()[0]
         raise ModelError(f"cannot {doing} at {constants.ENDPOINT}: {reason}; {mend}") from error
@@ -71,6 +75,13 @@ def refresh(source: HubSource) -> str:
             source.repo, revision=source.revision, ignore_patterns="*", tqdm_class=_NoBar
         )
     return hub_cache.cached_commit(source)
+
+
+def update(source: HubSource) -> None:
+    """As `refresh`, but a Hub that is out of reach is an error even with files in the cache."""
+    with explained("look for a newer revision"):
+        model_info(source.repo, revision=source.revision)
+    refresh(source)
 
 
 def listing(source: HubSource) -> Listing:

@@ -1,0 +1,97 @@
+"""`roost pull`: download, verify and convert models ahead of their first request."""
+
+import argparse
+import json
+import sys
+from functools import cache
+from pathlib import Path
+
+from fit.launch import Engine
+from fit.units import format_size
+from placement.catalogue import Catalogue, ModelSpec, catalogue_of, load_catalogue
+from placement.catalogue.source import HubSource, parse_source
+from placement.errors import InputError, ModelError
+from placement.store import fetch, inspect
+from placement.store.fetching import verified_digest
+from placement.store.sources import concerning
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="a model in the file, or a source; default: all"
+    )
+    parser.add_argument("--config", type=Path, default=Path("models.yaml"), metavar="FILE")
+    parser.add_argument(
+        "--update", action="store_true", help="move hf:// sources to their newest commit"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def run(args: argparse.Namespace) -> int:
+    """One model's failure does not stop the others."""
+    catalogue, models = _chosen(args.names, args.config)
+    has_vllm = cache(lambda: _has_vllm(catalogue))
+    results: list[dict[str, object]] = []
+    for name, spec in models.items():
+        try:
+            if args.update:
+                _update(spec)
+            engine = spec.rules.engine or Engine.LLAMA_CPP
+            usable = inspect(spec).shapes
+            if spec.engine == "auto" and Engine.VLLM in usable:
+                prefers_vllm = spec.device != "cpu" and has_vllm()
+                engine = Engine.VLLM if prefers_vllm else engine
+            files = fetch(spec, engine)
+            sha256 = verified_digest(spec)
+        except ModelError as error:
+            print(f"roost: {name}: {error}", file=sys.stderr)
+            results.append({"model": name, "error": str(error)})
+            continue
+        size = sum(path.stat().st_size for path in files.weights)
+        results.append(
+            {
+                "model": name,
+                "engine": engine,
+                "path": str(files.path),
+                "bytes": size,
+                "sha256": sha256,
+            }
+        )
+        if not args.json:
+            print(f"{name}: ready for {engine}, {format_size(size)}")
+            print(f"  path: {files.path}\n  sha256: {sha256}", flush=True)
+    if args.json:
+        print(json.dumps({"models": results}))
+    return ModelError.exit_code if any("error" in result for result in results) else 0
+
+
+def _chosen(names: list[str], config: Path) -> tuple[Catalogue, dict[str, ModelSpec]]:
+    sources = [name for name in names if name.startswith("hf://") or Path(name).exists()]
+    needs_file = config.exists() or not names or sources != names
+    catalogue = load_catalogue(config) if needs_file else Catalogue(models={})
+    models = {}
+    for name in names or catalogue.models:
+        if (model := catalogue.resolve(name)) is not None:
+            models[model] = catalogue.models[model]
+        elif name in sources:
+            (models[name],) = catalogue_of([name]).models.values()
+        else:
+            close = ", ".join(catalogue.near(name))
+            mend = f"did you mean {close}?" if close else "add it, or give its source"
+            raise InputError(f"{config} has no model named {name!r}; {mend}")
+    return catalogue, models
+
+
+def _has_vllm(catalogue: Catalogue) -> bool:
+    from serve_apps.engines.registry import discover
+
+    return Engine.VLLM in discover(catalogue.engines)
+
+
+def _update(spec: ModelSpec) -> None:
+    from placement.store import hub
+
+    for source in filter(None, (spec.source, spec.projector, spec.draft)):
+        if isinstance(parsed := parse_source(source), HubSource):
+            with concerning(source):
+                hub.update(parsed)

@@ -1,0 +1,103 @@
+"""A real engine through Roost beside the same engine alone, and the cost of a parked model.
+
+The model is SmolLM2-135M-Instruct as Q8_0, on the CPU.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import aiohttp
+import psutil
+import uvloop
+
+from fit.units import MiB
+from tests.support.models import smol_gguf
+from tests.support.running import Roost
+
+WORDS = "river stone king ship garden winter horse bridge storm city forest letter".split()  # noqa: SIM905
+ONE_READY_AND_ONE_PARKED = 360 * MiB
+TOKENS = 64
+
+
+async def stream(session, model, messages, tokens):
+    """Seconds to the first token."""
+    body = {"model": model, "messages": messages, "max_tokens": tokens, "stream": True}
+    began, first_s = time.perf_counter(), None
+    options = {"temperature": 0, "ignore_eos": True}
+    async with session.post("/v1/chat/completions", data=json.dumps(body | options)) as reply:
+        assert reply.status == 200, await reply.text()
+        async for chunk in reply.content.iter_any():
+            if first_s is None and b'"content":"' in chunk:
+                first_s = time.perf_counter() - began
+    return first_s
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+async def throughput(roost, rounds):
+    """Tokens a second, from rounds that alternate between the two ways to one process."""
+    roost.chat("a")
+    engine = psutil.Process(roost.instances("a")[0]["pid"])
+    (path,) = {c.laddr for c in engine.net_connections("unix") if c.laddr.endswith(".sock")}
+    bare = aiohttp.ClientSession("http://localhost", connector=aiohttp.UnixConnector(path))
+    async with bare, aiohttp.ClientSession(roost.url) as through:
+        for streams in (1, 8):
+            rates = {bare: [], through: []}
+            for _ in range(rounds):
+                for session in rates:
+                    began = time.perf_counter()
+                    prompts = ([user(f"Tell story {n}.")] for n in range(streams))
+                    await asyncio.gather(*(stream(session, "a", p, TOKENS) for p in prompts))
+                    rates[session].append(streams * TOKENS / (time.perf_counter() - began))
+            alone, relayed = map(statistics.median, rates.values())
+            print(
+                f"{streams} at once: {relayed:.0f} of {alone:.0f} tokens/s, {relayed / alone:.1%}"
+            )
+
+
+async def parking(roost, rounds):
+    """Each turn is asked twice: once of a parked model, and once of the same model, warm."""
+    rng = random.Random()
+    talks = {name: [user(" ".join(rng.choices(WORDS, k=1200)))] for name in "ab"}
+    first, parked, warm = [], [], []
+    async with aiohttp.ClientSession(roost.url) as session:
+        for name, talk in talks.items():
+            first.append(await stream(session, name, talk, 1))
+        for _ in range(rounds):
+            for name, talk in talks.items():
+                assert roost.instances(name, "parked"), roost.instances()
+                for times in (parked, warm):
+                    talk += [{"role": "assistant", "content": "Yes."}, user(rng.choice(WORDS))]
+                    times.append(await stream(session, name, talk, 1))
+    first_ms, parked_ms, warm_ms = (statistics.median(t) * 1000 for t in (first, parked, warm))
+    print(f"first turn {first_ms:.0f} ms, parked {parked_ms:.1f} ms, warm {warm_ms:.1f} ms")
+    print(f"parked: {first_ms / parked_ms:.0f} times faster than a first turn, ", end="")
+    print(f"{parked_ms - warm_ms:.1f} ms over warm")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["throughput", "parking"])
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    model = {"source": str(smol_gguf()), "context": 2048, "device": "cpu"}
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.what == "throughput":
+            roost = Roost(Path(scratch), {"models": {"a": model | {"slots": 8, "context": 4096}}})
+        else:
+            catalogue = {"models": dict.fromkeys("ab", model)}
+            roost = Roost(Path(scratch), catalogue, "--ram", str(ONE_READY_AND_ONE_PARKED))
+        with roost:
+            uvloop.run((throughput if args.what == "throughput" else parking)(roost, args.rounds))
+
+
+if __name__ == "__main__":
+    main()

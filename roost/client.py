@@ -1,0 +1,105 @@
+"""Operating a running Roost over HTTP."""
+
+import argparse
+import json
+import os
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, Request, build_opener
+
+from placement.errors import InputError, RoostError
+from roost import keys
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+QUICK_TIMEOUT_S = 60.0
+EXIT_CODES = {"does_not_fit": 3, "model_not_found": 2, "invalid_request": 2}
+
+
+class NotRunning(RoostError):
+    """No Roost answers at the URL."""
+
+
+class Refused(RoostError):
+    """Roost answered with an error, which `error` holds whole."""
+
+    def __init__(self, error: dict[str, Any]) -> None:
+        tail = error.get("load_failure", {}).get("log_tail")
+        super().__init__(error["message"] + (f"\nThe engine's last lines:\n{tail}" if tail else ""))
+        self.error = error
+        self.exit_code = EXIT_CODES.get(error["code"], 1)
+
+
+def add_url_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help=f"of the running Roost (ROOST_URL, else {DEFAULT_URL})")
+
+
+class Client:
+    def __init__(self, url: str | None = None, key: str | None = None) -> None:
+        url = url or os.environ.get("ROOST_URL") or DEFAULT_URL
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        try:
+            parts = urlsplit(self.url)
+            port = parts.port
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise ValueError
+        except ValueError:
+            raise InputError(f"{url!r} is not a URL like {DEFAULT_URL}") from None
+        self._key = key or keys.chosen_admin_key() or keys.api_key()
+        local = parts.hostname in ("127.0.0.1", "localhost", "::1")
+        self._local_port = port if local else None
+        self._opener = build_opener(ProxyHandler({} if local else None))
+
+    def healthy(self) -> bool:
+        try:
+            self._call("/health", timeout_s=2.0)
+        except NotRunning:
+            return False
+        return True
+
+    def status(self) -> dict[str, Any]:
+        return self._call("/roost/status")
+
+    def plan(self, model: str) -> dict[str, Any]:
+        return self._call("/roost/plan", {"model": model})
+
+    def load(self, model: str) -> dict[str, Any]:
+        return self._call("/roost/load", {"model": model}, timeout_s=None)
+
+    def unload(self, model: str) -> dict[str, Any]:
+        return self._call("/roost/unload", {"model": model})
+
+    def apply(self, catalogue: dict[str, Any]) -> dict[str, Any]:
+        stored = keys.stored_admin_key(self._local_port) if self._local_port else None
+        return self._call("/roost/apply", catalogue, also=stored)
+
+    def down(self) -> None:
+        self._call("/roost/down", {})
+
+    def _call(
+        self,
+        path: str,
+        body: dict[str, Any] | None = None,
+        *,
+        timeout_s: float | None = QUICK_TIMEOUT_S,
+        also: str | None = None,
+    ) -> dict[str, Any]:
+        data = None if body is None else json.dumps(body).encode()
+        request = Request(self.url + path, data, {"Content-Type": "application/json"})
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        if also:
+            request.add_unredirected_header("x-api-key", also)
+        try:
+            try:
+                with self._opener.open(request, timeout=timeout_s) as response:
+                    return dict(json.load(response))
+            except HTTPError as error:
+                raise Refused(json.load(error)["error"]) from None
+        except (OSError, HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            advice = "Start one with `roost serve`, or give --url."
+            raise NotRunning(f"No Roost answers at {self.url} ({cause}). {advice}") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise NotRunning(f"What answers at {self.url} is not Roost.") from None

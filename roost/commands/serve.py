@@ -1,0 +1,60 @@
+"""`roost serve`: check what can be checked at once, then run Roost until it is told to stop."""
+
+import argparse
+import socket
+from pathlib import Path
+
+from placement.catalogue import Catalogue, catalogue_of, load_catalogue
+from placement.errors import InputError, RoostError
+from placement.quantities import parse_size
+from roost.detach import detach
+from roost.serving import Listener, serve
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "models",
+        nargs="*",
+        metavar="FILE.yaml | MODEL",
+        help="a catalogue (default: ./models.yaml), or models as paths or hf:// sources",
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0 for any")
+    parser.add_argument("--ram", metavar="SIZE", help="cap the RAM that a node's engines may hold")
+    parser.add_argument("--detach", action="store_true", help="return once it serves")
+
+
+def run(args: argparse.Namespace) -> int:
+    catalogue = _catalogue(args.models)
+    try:
+        ram_limit_bytes = None if args.ram is None else parse_size(args.ram)
+    except ValueError as error:
+        raise InputError(f"--ram: {error}") from None
+    listener = Listener(args.host, _free_port(args.host, args.port))
+    listener.require_keys()
+    if args.detach and not detach(listener):
+        return 0
+    serve(catalogue, listener, ram_limit_bytes)
+    return 0
+
+
+def _catalogue(names: list[str]) -> Catalogue:
+    files = [name for name in names if name.lower().endswith((".yaml", ".yml"))]
+    if names and not files:
+        return catalogue_of(names)
+    if len(names) > 1:
+        raise InputError("give one YAML file, or models, but not both")
+    return load_catalogue(Path(files[0] if files else "models.yaml"))
+
+
+def _free_port(host: str, port: int) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.create_server((host, port), family=family) as probe:
+            return int(probe.getsockname()[1])
+    except OverflowError:
+        raise InputError(f"--port: {port} is not between 0 and 65535") from None
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        advice = "Choose another with --host or --port, or stop a running Roost with `roost down`."
+        raise RoostError(f"cannot listen on {host} port {port}: {reason}. {advice}") from None

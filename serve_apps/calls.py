@@ -1,0 +1,86 @@
+"""An inference request on its way to an engine, and the ways in which it can come back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from placement.scheduler.commands import Route
+
+OUTPUT_LIMIT_KEYS = {
+    "/v1/chat/completions": ("max_tokens", "max_completion_tokens", "n_predict"),
+    "/v1/completions": ("max_tokens", "n_predict"),
+    "/v1/responses": ("max_output_tokens",),
+    "/v1/messages": ("max_tokens",),
+    "/v1/embeddings": (),
+    "/v1/rerank": (),
+}
+"""The only routes that reach an engine, each with the keys that bound its output."""
+
+
+@dataclass(slots=True)
+class Call:
+    path: str
+    model: str
+    """As the catalogue names it."""
+    body: bytes
+    request: dict[str, Any]
+    """`body`, decoded."""
+
+    @property
+    def output_tokens(self) -> int | None:
+        """The most that it may generate; None if only the context limits it."""
+        keys = OUTPUT_LIMIT_KEYS[self.path]
+        limits = [limit for key in keys if (limit := self.request.get(key)) is not None]
+        if not keys:
+            return 0
+        if not limits or not all(isinstance(limit, int) and limit >= 0 for limit in limits):
+            return None
+        choices, prompt = self.request.get("n"), self.request.get("prompt")
+        batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        prompts = len(self.request["prompt"]) if batch else 1
+        return int(max(limits)) * prompts * (max(choices, 1) if isinstance(choices, int) else 1)
+
+
+class ApiError(Exception):
+    """Ends a request. `code` is part of the HTTP contract, and `details` join it in the reply."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        details: Mapping[str, Any] | None = None,
+        retry_after_s: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.details = details or {}
+        self.retry_after_s = retry_after_s
+
+
+class Missed(Exception):
+    """The instance did not take the request, which may therefore go anywhere else."""
+
+
+class Broken(ApiError):
+    """The engine took the request and failed. It may be tried again until a byte has been sent."""
+
+
+class Reply(Protocol):
+    """An engine's answer, as it arrives. Closing it cancels the work and frees its place."""
+
+    @property
+    def status(self) -> int: ...
+
+    @property
+    def streamed(self) -> bool: ...
+
+    async def read(self) -> bytes:
+        """What has arrived, waiting for some; empty at a clean end. Raises `Broken`."""
+
+    def close(self) -> None: ...
+
+
+class Runners(Protocol):
+    async def open(self, route: Route, call: Call) -> Reply:
+        """Raises `Missed` or an `ApiError`."""

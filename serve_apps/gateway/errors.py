@@ -1,0 +1,84 @@
+"""Errors as clients get them: OpenAI's envelope, with a stable code."""
+
+import math
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from serve_apps.calls import ApiError
+
+STATUSES = {
+    "invalid_request": 400,
+    "unsupported": 400,
+    "context_length_exceeded": 400,
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "model_not_found": 404,
+    "pinned": 409,
+    "request_too_large": 413,
+    "queue_full": 429,
+    "internal_error": 500,
+    "load_failed": 500,
+    "engine_error": 500,
+    "engine_failed": 502,
+    "does_not_fit": 503,
+    "queue_timeout": 503,
+    "drain_timeout": 503,
+    "controller_unavailable": 503,
+    "engine_stalled": 504,
+}
+TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+
+
+def envelope(error: ApiError, path: str) -> dict[str, Any]:
+    status = STATUSES[error.code]
+    kind = TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    body = {"message": error.message, "type": kind, "param": None, "code": error.code}
+    anthropic = {"type": "error"} if path == "/v1/messages" else {}
+    return {**anthropic, "error": {**body, **error.details}}
+
+
+def error_response(error: ApiError, path: str) -> web.Response:
+    response = json_response(envelope(error, path), STATUSES[error.code])
+    if error.retry_after_s is not None:
+        response.headers["Retry-After"] = str(math.ceil(error.retry_after_s))
+    if error.code == "load_failed" or (error.code == "does_not_fit" and not error.retry_after_s):
+        response.headers["x-should-retry"] = "false"
+    return response
+
+
+def error_event(error: ApiError, path: str) -> bytes:
+    """The last event of a stream that broke. Both official clients raise on it."""
+    name = b"event: error\n" if path in ("/v1/messages", "/v1/responses") else b""
+    return name + b"data: " + msgspec.json.encode(envelope(error, path)) + b"\n\n"
+
+
+def json_response(content: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(content)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+def engine_error(status: int, body: bytes) -> ApiError:
+    """An engine's refusal under Roost's codes, with its message and figures."""
+    try:
+        error = msgspec.json.decode(body)["error"]
+        message = str(error["message"])
+    except (msgspec.DecodeError, KeyError, TypeError):
+        error, message = {}, f"The engine answered with status {status}."
+    details = {k: v for k, v in error.items() if k not in ("message", "type", "code")}
+    if (
+        error.get("type") == "exceed_context_size_error"
+        or error.get("code") == "context_length_exceeded"
+        or "maximum context length" in message
+    ):
+        return ApiError("context_length_exceeded", message, details)
+    if status in (404, 501):
+        return ApiError("unsupported", message, details)
+    return ApiError("invalid_request" if status < 500 else "engine_error", message, details)

@@ -1,0 +1,100 @@
+"""The routes that describe and operate a running Roost."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+from pydantic import ValidationError
+from ray.exceptions import RayError
+
+from placement.catalogue import Catalogue
+from placement.errors import ModelError
+from serve_apps.calls import ApiError
+from serve_apps.gateway.errors import json_response
+from serve_apps.gateway.inference import decode_object, placement_header, resolve
+from serve_apps.gateway.routing import Router
+
+CONTROLLER_TIMEOUT_S = 45.0
+UNLOAD_WAIT_S = 30.0
+
+
+class Operations:
+    def __init__(self, catalogue: Callable[[], Catalogue], router: Router, controller: Any) -> None:
+        self._catalogue = catalogue
+        self._router = router
+        self._controller = controller
+        self._started = int(time.time())
+
+    async def health(self, _: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def models(self, _: web.Request) -> web.Response:
+        listed = [self._model_json(name) for name in self._catalogue().models]
+        return json_response({"object": "list", "data": listed})
+
+    async def model(self, request: web.Request) -> web.Response:
+        return json_response(
+            self._model_json(resolve(self._catalogue(), request.match_info["name"]))
+        )
+
+    async def status(self, _: web.Request) -> web.Response:
+        return json_response(await self.ask("status"))
+
+    async def plan(self, request: web.Request) -> web.Response:
+        outcome = await self.ask("plan", await self._named(request))
+        if isinstance(outcome, ModelError):
+            raise ApiError("load_failed", str(outcome))
+        return json_response(outcome)
+
+    async def load(self, request: web.Request) -> web.Response:
+        name = await self._named(request)
+        route = await self._router.ask(name, will_call=False)
+        return json_response(
+            {"model": name, "state": "ready", "placement": placement_header(route)}
+        )
+
+    async def unload(self, request: web.Request) -> web.Response:
+        name = await self._named(request)
+        spec = self._catalogue().models[name]
+        if spec.pinned or spec.replicas.min:
+            key = "pinned" if spec.pinned else "replicas.min"
+            raise ApiError("pinned", f"{name} is kept loaded by `{key}`. Remove that, and apply.")
+        gone = await self.ask("unload", name, UNLOAD_WAIT_S)
+        return json_response({"model": name, "state": "unloaded" if gone else "draining"})
+
+    async def apply(self, request: web.Request) -> web.Response:
+        try:
+            catalogue = Catalogue.model_validate(decode_object(await request.read()))
+        except ValidationError as error:
+            first = error.errors()[0]
+            message = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            raise ApiError("invalid_request", message) from None
+        if catalogue.engines != self._catalogue().engines:
+            raise ApiError("invalid_request", "engines: this section changes only with a restart.")
+        return json_response(await self.ask("apply", catalogue))
+
+    async def down(self, _: web.Request) -> web.Response:
+        await self.ask("stop")
+        return json_response({"state": "stopping"})
+
+    async def ask(self, method: str, *args: object) -> Any:
+        try:
+            async with asyncio.timeout(CONTROLLER_TIMEOUT_S):
+                return await getattr(self._controller, method).remote(*args)
+        except (RayError, TimeoutError) as error:
+            message = "The placement controller does not answer. Loaded models are still served."
+            raise ApiError("controller_unavailable", message, retry_after_s=1.0) from error
+
+    async def _named(self, request: web.Request) -> str:
+        return resolve(self._catalogue(), decode_object(await request.read()).get("model"))
+
+    def _model_json(self, name: str) -> dict[str, object]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "roost",
+            "aliases": self._catalogue().models[name].aliases,
+        }

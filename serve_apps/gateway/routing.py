@@ -1,0 +1,101 @@
+"""Which instance takes a request: a cached route when there is one, else the controller's word."""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Awaitable, Callable
+
+from placement.mail import Follow, ToController
+from placement.scheduler.commands import Deny, Grant, PublishRoutes, Route
+from placement.scheduler.events import WaiterArrived, WaiterLeft
+from serve_apps.calls import ApiError
+
+
+class Router:
+    def __init__(
+        self,
+        node: str,
+        boot: int,
+        send: Callable[[ToController], None],
+        report: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`report` sends this node's live figures, which saves the controller asking for them."""
+        self.in_flight: Counter[str] = Counter()
+        """This gateway's requests, by instance."""
+        self._node = node
+        self._send = send
+        self._report = report
+        self._routes: dict[str, tuple[Route, ...]] = {}
+        self._numbers = itertools.count(boot)
+        self._waiting: dict[int, tuple[WaiterArrived, asyncio.Future[Grant | Deny]]] = {}
+
+    def cached(self, model: str, min_context: int) -> Route | None:
+        routes = self._routes.get(model, ())
+        return self._choose([r for r in routes if r.placement.launch.context >= min_context])
+
+    async def ask(
+        self,
+        model: str,
+        *,
+        min_context: int = 0,
+        may_evict: bool = True,
+        waited_s: float = 0.0,
+        missed: str | None = None,
+        will_call: bool = True,
+    ) -> Route:
+        """Wait for a ready instance. Raises `ApiError` if the controller will have none."""
+        number = next(self._numbers)
+        waiter = WaiterArrived(
+            waiter=(self._node, number),
+            model=model,
+            min_context=min_context,
+            may_evict=may_evict,
+            waited_s=waited_s,
+            missed=missed,
+            will_call=will_call,
+        )
+        if not any(other.model == model for other, _ in self._waiting.values()):
+            await self._report()
+        future: asyncio.Future[Grant | Deny] = asyncio.get_running_loop().create_future()
+        self._waiting[number] = (waiter, future)
+        self._send(waiter)
+        try:
+            answer = await future
+        except asyncio.CancelledError:
+            self._send(WaiterLeft(waiter=waiter.waiter, model=model))
+            raise
+        finally:
+            del self._waiting[number]
+        if isinstance(answer, Deny):
+            denial = answer.denial
+            raise ApiError(denial.code, denial.message, denial.details, denial.retry_after_s)
+        known = self._routes.get(model, ())
+        self._routes[model] = (*known, *(route for route in answer.routes if route not in known))
+        return self._choose(list(answer.routes)) or answer.routes[0]
+
+    def drop(self, model: str, route: Route) -> None:
+        self._routes[model] = tuple(r for r in self._routes[model] if r.instance != route.instance)
+
+    def deliver(self, letter: Grant | Deny | PublishRoutes) -> None:
+        if isinstance(letter, PublishRoutes):
+            self._routes[letter.model] = letter.routes
+        elif (entry := self._waiting.get(letter.waiter[1])) and not entry[1].done():
+            entry[1].set_result(letter)
+
+    def introduce(self) -> None:
+        """Tell a new controller what this gateway follows and waits for."""
+        self._send(Follow(tuple(self._routes)))
+        for waiter, _ in self._waiting.values():
+            self._send(waiter)
+
+    def give_up(self) -> None:
+        """Fail every waiter, because no controller is there to time them out."""
+        for _, future in self._waiting.values():
+            if not future.done():
+                message = "The placement controller does not answer, so no model can be loaded."
+                future.set_exception(ApiError("controller_unavailable", message, retry_after_s=5))
+
+    def _choose(self, routes: list[Route]) -> Route | None:
+        if len(routes) < 2:
+            return routes[0] if routes else None
+        return min(routes, key=lambda r: (self.in_flight[r.instance], r.node != self._node))

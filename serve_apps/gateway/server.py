@@ -1,0 +1,77 @@
+"""The HTTP server: its routes, who may call each, and its limits."""
+
+import logging
+import traceback
+from collections.abc import Awaitable, Callable, Iterable
+
+from aiohttp import web
+
+from fit.units import MiB, format_size
+from serve_apps.calls import OUTPUT_LIMIT_KEYS, ApiError
+from serve_apps.gateway.access import Keys, Need
+from serve_apps.gateway.errors import error_response
+from serve_apps.gateway.inference import Inference
+from serve_apps.gateway.operations import Operations
+
+MAX_BODY_BYTES = 32 * MiB
+BACKLOG = 2048
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Endpoint = tuple[str, str, Need, Handler]
+
+logger = logging.getLogger(__name__)
+# The server's own messages quote malformed requests, which may hold a prompt.
+silent = logging.Logger("silent", logging.CRITICAL + 1)
+
+
+def endpoints(inference: Inference, operations: Operations) -> list[Endpoint]:
+    return [
+        *(("POST", path, Need.USE, inference.handle) for path in OUTPUT_LIMIT_KEYS),
+        ("GET", "/health", Need.NOTHING, operations.health),
+        ("GET", "/v1/models", Need.USE, operations.models),
+        ("GET", "/v1/models/{name:.+}", Need.USE, operations.model),
+        ("GET", "/roost/status", Need.USE, operations.status),
+        ("POST", "/roost/plan", Need.USE, operations.plan),
+        ("POST", "/roost/load", Need.OPERATE, operations.load),
+        ("POST", "/roost/unload", Need.OPERATE, operations.unload),
+        ("POST", "/roost/down", Need.OPERATE, operations.down),
+        ("POST", "/roost/apply", Need.CONFIGURE, operations.apply),
+    ]
+
+
+async def listen(routes: Iterable[Endpoint], keys: Keys, host: str, port: int) -> web.AppRunner:
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    for method, path, need, handler in (*routes, ("*", "/{path:.*}", Need.USE, _no_route)):
+        app.router.add_route(method, path, _guarded(handler, keys, need))
+    runner = web.AppRunner(
+        app, handler_cancellation=True, access_log=None, logger=silent, shutdown_timeout=0.2
+    )
+    await runner.setup()
+    await web.TCPSite(runner, host, port, backlog=BACKLOG).start()
+    return runner
+
+
+def _guarded(handler: Handler, keys: Keys, need: Need) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            keys.check(request, need)
+            if (request.content_length or 0) > MAX_BODY_BYTES:
+                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+            return await handler(request)
+        except web.HTTPRequestEntityTooLarge:
+            message = f"The body is over the limit of {format_size(MAX_BODY_BYTES)}."
+            return error_response(ApiError("request_too_large", message), request.path)
+        except ApiError as error:
+            return error_response(error, request.path)
+        except Exception as error:
+            # An exception's text may quote the request, so only its place is logged.
+            place = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("A request raised %s at\n%s", type(error).__name__, place)
+            message = f"Roost failed with {type(error).__name__}; its log has the place."
+            return error_response(ApiError("internal_error", message), request.path)
+
+    return handle
+
+
+async def _no_route(request: web.Request) -> web.StreamResponse:
+    raise ApiError("not_found", f"There is no route {request.method} {request.path[:200]}.")

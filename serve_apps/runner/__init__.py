@@ -1,0 +1,1 @@
+"""One node's engines and memory: the shell around the node's machine. Imports no Ray."""

@@ -1,0 +1,282 @@
+"""Drives the node's machine: gives it a clock and samples, and carries out its commands."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from fit.plan import Placement
+from placement import orders
+from placement.catalogue import Catalogue
+from placement.errors import ModelError, RoostError
+from placement.failures import Cause, Failure
+from placement.mail import ToController
+from placement.node import commands as do
+from placement.node import events as on
+from placement.node.machine import Node
+from placement.probes import Prober, Sample
+from placement.reports import COMING
+from placement.scheduler.commands import Route
+from placement.scheduler.events import NodeReported
+from serve_apps.calls import ApiError, Broken, Call, Missed
+from serve_apps.engines import EngineFailed, EngineHost, EngineOrder, Unsupported, discover
+from serve_apps.runner.exchange import Exchange, Served
+from serve_apps.runner.library import Library
+from serve_apps.tasks import Tasks
+
+TEMPLATE_TOKENS = 256
+"""Allowed for what a chat template adds. A prompt has no more tokens than bytes."""
+
+
+class Agent:
+    def __init__(
+        self,
+        name: str,
+        catalogue: Catalogue,
+        send: Callable[[ToController], None],
+        *,
+        ram_limit_bytes: int | None,
+        run_dir: Path,
+        log_dir: Path,
+    ) -> None:
+        engines = discover(catalogue.engines)
+        self._send = send
+        self._prober = Prober(ram_limit_bytes)
+        self._host = EngineHost(catalogue.engines, run_dir, log_dir)
+        self._library = Library(name, catalogue, engines, send)
+        self.node = Node(name, time.time_ns(), engines, catalogue.policy, self._prober.sample({}))
+        self._served: dict[str, Served] = {}
+        self._unwanted: set[str] = set()
+        """Instances that were to be killed before their process came to be."""
+        self._exchanges: dict[int, Exchange] = {}
+        self._numbers = itertools.count()
+        self._busy: list[Served] = []
+        self._orders: asyncio.Queue[orders.Order] = asyncio.Queue()
+        self._sampling = asyncio.Lock()
+        self._early_tick = False
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        await self.introduce()
+        self._tasks.spawn(self._obey())
+        self._tasks.spawn(self._beat())
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        await self._host.close()
+        for served in self._served.values():
+            await served.session.close()
+
+    async def introduce(self) -> None:
+        """Tell a controller that knows nothing of this node all that it needs."""
+        await self.report()
+        self._tasks.spawn(self._library.survey())
+
+    async def report(self) -> None:
+        """Take a live sample, and send it with the state of every instance."""
+        await self._sampled(on.Ticked)
+
+    def receive(self, order: orders.Order) -> None:
+        self._orders.put_nowait(order)
+
+    def adopt(self, catalogue: Catalogue) -> None:
+        self._library.catalogue, self.node.policy = catalogue, catalogue.policy
+        self._tasks.spawn(self._library.survey())
+
+    async def open(self, route: Route, call: Call) -> Exchange:
+        instance = route.instance
+        if (served := self._served.get(instance)) is None:
+            raise Missed
+        try:
+            adapted = served.process.adapt(call.path, call.request)
+        except Unsupported as error:
+            raise ApiError("unsupported", str(error)) from None
+        body = call.body if adapted is None else msgspec.json.encode(adapted)
+        number = next(self._numbers)
+        exchange = Exchange(served, call, body, partial(self._ended, instance, number))
+        self._exchanges[number] = exchange
+        try:
+            self._step(
+                on.RequestArrived(
+                    instance=instance,
+                    request=number,
+                    prompt_tokens=len(body) + TEMPLATE_TOKENS,
+                    output_tokens=call.output_tokens,
+                )
+            )
+            await exchange.start()
+        except BaseException:
+            exchange.close()
+            raise
+        return exchange
+
+    def _ended(self, instance: str, number: int, prefill_s: float) -> None:
+        del self._exchanges[number]
+        self._step(on.RequestEnded(instance=instance, request=number, prefill_s=prefill_s))
+
+    def _step(self, event: on.NodeEvent) -> None:
+        commands = self.node.step(time.monotonic(), event)
+        self._share_cores()
+        for command in commands:
+            self._do(command)
+
+    async def _sampled(self, event: Callable[..., on.NodeEvent]) -> None:
+        """Step with an event and a later sample, taken in a thread as the driver may be slow."""
+        async with self._sampling:
+            groups = {instance: served.process.pid for instance, served in self._served.items()}
+            sample: Sample = await asyncio.to_thread(self._prober.sample, groups)
+            self._step(event(sample=sample))
+
+    def _do(self, command: do.NodeCommand) -> None:
+        spawn = self._tasks.spawn
+        match command:
+            case do.Admit():
+                self._exchanges[command.request].decide(None)
+            case do.Redirect():
+                self._exchanges[command.request].decide(Missed())
+            case do.Overflow():
+                exchange = self._exchanges[command.request]
+                message = f"The queue of {exchange.call.model} is full."
+                exchange.decide(ApiError("queue_full", message, retry_after_s=1.0))
+            case do.Abort():
+                self._exchanges[command.request].cause = Broken(command.code, command.message)
+            case do.CountPrompt():
+                spawn(self._count(command.instance, command.request))
+            case do.SendReport():
+                self._send(NodeReported(report=command.report))
+                self._tend_spare()
+            case do.TickSoon() if not self._early_tick:
+                self._early_tick = True
+                spawn(self._tick_after(command.delay_s))
+            case orders.Inspect():
+                spawn(self._library.inspect(command.model, command.fetch_for))
+            case do.Prefetch():
+                spawn(self._prefetch(command.placement))
+            case do.StartEngine():
+                spawn(self._run_engine(command.instance, command.placement))
+            case do.ParkEngine():
+                park = self._served[command.instance].process.park
+                spawn(self._change(command.instance, park, on.EngineParked))
+            case do.WakeEngine():
+                wake = self._served[command.instance].process.wake
+                spawn(self._change(command.instance, wake, on.EngineReadied))
+            case do.KillEngine() if command.instance in self._served:
+                self._served[command.instance].process.kill()
+            case do.KillEngine():
+                self._unwanted.add(command.instance)
+
+    def _share_cores(self) -> None:
+        instances = self.node.instances.values()
+        busy = [self._served[instance.id] for instance in instances if instance.requests.running]
+        if busy != self._busy:
+            self._busy = busy
+            self._host.share_cores([served.process for served in busy])
+
+    def _tend_spare(self) -> None:
+        """Keep a spare launcher only in room that nothing has claimed, or for a start to take."""
+        node = self.node
+        if any(i.phase in COMING and i.pid is None for i in node.instances.values()):
+            return
+        self._host.keep_spare((node.room(node.sample.ram) or 0) >= self._host.spare_bytes)
+
+    async def _obey(self) -> None:
+        while True:
+            order = await self._orders.get()
+            objection = None
+            if isinstance(order.action, orders.Start):
+                objection = await self._library.objection(order.action)
+            await self._sampled(partial(on.OrderReceived, order=order, objection=objection))
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(self.node.tick_s)
+            for instance, served in self._served.items():
+                if served in self._busy and not served.polling:
+                    self._tasks.spawn(self._poll(instance, served))
+            self._tasks.spawn(self.report())
+
+    async def _tick_after(self, delay_s: float) -> None:
+        await asyncio.sleep(delay_s)
+        self._early_tick = False
+        await self.report()
+
+    async def _poll(self, instance: str, served: Served) -> None:
+        """Progress is bytes relayed, or the engine's own word, which covers a long prefill."""
+        chunks, counter = served.last_progress
+        if served.chunks != chunks:
+            self._step(on.EngineProgressed(instance=instance, stage="decode"))
+        chunks, served.polling = served.chunks, True
+        try:
+            progress = await served.process.progress()
+        finally:
+            served.polling = False
+        served.last_progress = (chunks, progress.counter if progress else counter)
+        if progress and progress.counter != counter:
+            self._step(
+                on.EngineProgressed(
+                    instance=instance,
+                    stage=progress.stage,
+                    done_tokens=progress.done_tokens,
+                    total_tokens=progress.total_tokens,
+                )
+            )
+
+    async def _count(self, instance: str, number: int) -> None:
+        if exchange := self._exchanges.get(number):
+            tokens = await exchange.served.process.count_tokens(exchange.call.path, exchange.body)
+            if tokens is not None:
+                self._step(
+                    on.PromptCounted(instance=instance, request=number, prompt_tokens=tokens)
+                )
+
+    async def _prefetch(self, placement: Placement) -> None:
+        _, files = await self._library.files(placement.model, placement.launch.engine)
+        self._host.prefetch(files)
+
+    async def _run_engine(self, instance: str, placement: Placement) -> None:
+        """An engine's whole life. However it ends, the machine hears that it has exited."""
+        failure = Failure(cause=Cause.CRASHED, message="its start raised an error; see Roost's log")
+        served = None
+        try:
+            spec, files = await self._library.files(placement.model, placement.launch.engine)
+            order = EngineOrder(instance=instance, spec=spec, files=files, placement=placement)
+            process = await self._host.start(order)
+            served = self._served[instance] = Served(process)
+            self._step(
+                on.EngineSpawned(
+                    instance=instance,
+                    pid=process.pid,
+                    concurrency=process.concurrency,
+                    shared_pool=process.shared_pool,
+                    sha256=files.sha256,
+                )
+            )
+            if instance in self._unwanted:
+                process.kill()
+            self._tasks.spawn(self._change(instance, process.loaded, on.EngineReadied))
+            failure = await process.exited()
+        except EngineFailed as error:
+            failure = error.failure
+        except RoostError as error:
+            cause = Cause.BAD_FILE if isinstance(error, ModelError) else Cause.BAD_ARGUMENT
+            failure = Failure(cause=cause, message=str(error))
+        finally:
+            await self._sampled(partial(on.EngineExited, instance=instance, failure=failure))
+            self._unwanted.discard(instance)
+            if served:
+                del self._served[instance]
+                await served.session.close()
+
+    async def _change(
+        self, instance: str, work: Callable[[], Awaitable[None]], done: Callable[..., on.NodeEvent]
+    ) -> None:
+        try:
+            await work()
+        except EngineFailed as error:
+            self._step(on.EngineFaulted(instance=instance, failure=error.failure))
+        else:
+            await self._sampled(partial(done, instance=instance))

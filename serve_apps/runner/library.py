@@ -1,0 +1,108 @@
+"""A node's view of the catalogue: which models it can read, and their files."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import islice
+
+from fit.launch import Engine
+from placement import store
+from placement.catalogue import Catalogue, ModelSpec
+from placement.errors import ModelError, RoostError
+from placement.orders import Start
+from placement.scheduler.events import ModelInspected
+from placement.scheduler.model import revision_of
+from placement.store.records import Inspection, ModelFiles
+from serve_apps.engines import check_settings
+from serve_apps.engines.registry import verify_binary
+
+SURVEYED_MODELS = 64
+"""The scheduler asks for the rest when they are first wanted."""
+
+
+class Library:
+    def __init__(
+        self,
+        node: str,
+        catalogue: Catalogue,
+        engines: Collection[Engine],
+        send: Callable[[ModelInspected], None],
+    ) -> None:
+        self.catalogue = catalogue
+        self.engines = engines
+        self._node = node
+        self._send = send
+        self._told: dict[str, ModelInspected] = {}
+        self._reading: set[tuple[str, Engine | None]] = set()
+
+    async def survey(self) -> None:
+        """Read the models ahead of time, so that no first request waits for a header."""
+        for name, spec in islice(self.catalogue.models.items(), SURVEYED_MODELS):
+            told = self._told.get(name)
+            if told and told.revision == revision_of(spec):
+                self._send(told)
+            else:
+                await self.inspect(name)
+
+    async def inspect(self, name: str, fetch_for: Engine | None = None) -> None:
+        spec = self.catalogue.models.get(name)
+        if spec is None or (name, fetch_for) in self._reading:
+            return
+        self._reading.add((name, fetch_for))
+        try:
+            self._tell(name, spec, await asyncio.to_thread(self._read, name, spec, fetch_for))
+        finally:
+            self._reading.remove((name, fetch_for))
+
+    async def objection(self, order: Start) -> str | None:
+        """Why the plan no longer holds for the files here. Checked before anything is evicted."""
+        name = order.placement.model
+        spec = self.catalogue.models.get(name)
+        if spec is None or revision_of(spec) != order.revision:
+            return "the catalogue changed"
+        found = await asyncio.to_thread(self._read, name, spec, None)
+        if isinstance(found, str):
+            self._tell(name, spec, found)
+            return found
+        if (
+            found.fingerprint != order.fingerprint
+            or order.placement.launch.engine not in found.on_disk
+        ):
+            self._tell(name, spec, found)
+            return "its files changed"
+        return None
+
+    async def files(self, name: str, engine: Engine) -> tuple[ModelSpec, ModelFiles]:
+        if (spec := self.catalogue.models.get(name)) is None:
+            raise ModelError(f"{name} is no longer in the catalogue")
+        return spec, await asyncio.to_thread(store.fetch, spec, engine)
+
+    def _tell(self, name: str, spec: ModelSpec, result: Inspection | str) -> None:
+        told = ModelInspected(
+            node=self._node, model=name, revision=revision_of(spec), result=result
+        )
+        self._told[name] = told
+        self._send(told)
+
+    def _read(self, name: str, spec: ModelSpec, fetch_for: Engine | None) -> Inspection | str:
+        try:
+            if fetch_for:
+                store.fetch(spec, fetch_for)
+            inspection = store.inspect(spec)
+        except RoostError as error:
+            return f"{name}: {error}"
+        unusable = dict(inspection.unusable)
+        for engine in inspection.shapes:
+            try:
+                check_settings(spec, engine)
+                if (settings := self.catalogue.engines.get(engine)) and settings.sha256:
+                    verify_binary(settings)
+            except RoostError as error:
+                unusable[engine] = str(error)
+        shapes = {e: shape for e, shape in inspection.shapes.items() if e not in unusable}
+        wanted = [Engine.LLAMA_CPP, Engine.VLLM] if spec.engine == "auto" else [spec.engine]
+        if any(engine in shapes and engine in self.engines for engine in wanted):
+            return replace(inspection, shapes=shapes, unusable=unusable)
+        missing = f"it is not installed on {self._node}; `roost doctor` says how to get it"
+        reasons = (f"{engine}: {unusable.get(engine, missing).rstrip('.')}." for engine in wanted)
+        return f"No engine can run {name}. {' '.join(reasons)}"

@@ -1,0 +1,112 @@
+"""Starting and stopping `roost serve`, and what it exposes meanwhile."""
+
+import ipaddress
+import json
+import os
+import re
+import signal
+import socket
+
+import psutil
+import pytest
+
+from roost.cli import main
+from tests.support.running import Roost, alive, eventually
+from tests.support.standins import write_standin
+
+WATCHER = """
+import os, sys
+
+def watch(event, args):
+    if event == "socket.getaddrinfo" or event in ("socket.connect", "socket.sendto"):
+        host = args[0] if event == "socket.getaddrinfo" else args[1]
+        if event != "socket.getaddrinfo":
+            host = host[0] if isinstance(host, tuple) else "unix"
+        with open(os.path.join(os.path.dirname(__file__), "hosts"), "a") as hosts:
+            print(host, file=hosts)
+        if host not in ("unix", "127.0.0.1", "::1", "localhost", None):
+            raise OSError("only loopback is allowed in this test")
+
+sys.addaudithook(watch)
+"""
+
+
+@pytest.fixture(scope="module")
+def catalogue(tmp_path_factory):
+    path = write_standin("tiny", tmp_path_factory.mktemp("tiny") / "tiny.gguf", fill=True)
+    return {"models": {"tiny": {"source": str(path), "device": "cpu"}}}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_no_process_behind(tmp_path, catalogue, number):
+    with Roost(tmp_path, catalogue) as roost:
+        roost.chat("tiny")
+        engine = psutil.Process(roost.instances()[0]["pid"])
+        assert engine in roost.processes()
+        # A terminal sends Ctrl-C to the whole foreground group.
+        (os.killpg if number == signal.SIGINT else os.kill)(roost.process.pid, number)
+        eventually(lambda: not roost.processes(), timeout_s=10)
+        assert not alive(engine)
+        if number != signal.SIGKILL:
+            assert roost.process.wait() == 0
+            assert "Traceback" not in roost.log.read_text()
+
+
+def test_the_default_run_keeps_to_loopback_and_remembers_what_it_measured(tmp_path, catalogue):
+    (tmp_path / "sitecustomize.py").write_text(WATCHER)
+    with Roost(tmp_path, catalogue, env={"PYTHONPATH": str(tmp_path)}) as roost:
+        roost.chat("tiny")
+        runner = roost.titled("Runner")
+        assert runner.environ()["RAY_AUTH_MODE"] == "token"
+        exposed = [
+            process
+            for process in roost.processes()
+            for listener in process.net_connections()
+            if listener.status == psutil.CONN_LISTEN and not is_loopback(listener.laddr.ip)
+        ]
+        # Serve opens one gRPC port on each replica, on every interface, behind Ray's token.
+        assert exposed in ([], [runner])
+        assert roost.command("down").returncode == 0
+        assert roost.process.wait(10) == 0
+
+    hosts = set((tmp_path / "hosts").read_text().split())
+    assert "127.0.0.1" in hosts
+    assert hosts <= {"unix", "127.0.0.1", "::1", "localhost", "None"}
+    stored = json.loads((roost.home / "measurements.json").read_text())
+    assert stored["launches"][0][2]["start_s"] > 0
+    assert list(roost.home.glob("ray/session_2*/logs/raylet.out"))
+
+
+def test_detach_returns_once_it_serves(tmp_path, catalogue):
+    roost = Roost(tmp_path, {"models": {}})
+    started = roost.command("serve", catalogue["models"]["tiny"]["source"], "--detach", "--port", 0)
+    url, pid = re.search(r"(http://\S+)/v1 \(pid (\d+)\)", started.stdout).groups()
+    daemon = psutil.Process(int(pid))
+    try:
+        status = json.loads(roost.command("status", "--json", "--url", url).stdout)
+        assert [model["name"] for model in status["models"]] == ["tiny"]
+        assert roost.command("down", "--url", url).returncode == 0
+        eventually(lambda: not alive(daemon), timeout_s=10)
+    finally:
+        if alive(daemon):
+            daemon.kill()
+
+
+def test_a_port_in_use_is_named_at_once(tmp_path, catalogue, capsys):
+    config = Roost(tmp_path, catalogue).config
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", str(config), "--port", str(port)]) == 1
+    assert f"port {port}: Address already in use" in capsys.readouterr().err
+
+
+def test_a_bad_file_names_the_file_the_key_and_the_mend(tmp_path, capsys):
+    config = Roost(tmp_path, {"models": {"a": {"source": "a.gguf", "contxt": 4096}}}).config
+    assert main(["serve", str(config)]) == 2
+    message = capsys.readouterr().err
+    assert all(part in message for part in ("models.yaml", "contxt", "context"))
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

@@ -1,0 +1,160 @@
+"""A real `roost serve` process, for end-to-end tests and benchmarks."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+
+import openai
+import psutil
+import yaml
+
+from roost.client import Client
+
+MARK = "ROOST_TEST_RUN"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(condition, timeout_s=30.0):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"not within {timeout_s} s"
+        time.sleep(0.05)
+    return value
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+class Roost:
+    """Use as a context manager. `catalogue` is the content of models.yaml, as a dict."""
+
+    def __init__(self, folder, catalogue, *arguments, env=None, program=None):
+        self.folder = folder
+        self.home = folder / "home"
+        self.config = folder / "models.yaml"
+        self.log = folder / "serve.log"
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.program = program or [sys.executable, "-m", "roost"]
+        self.arguments = arguments
+        self.env = {
+            **os.environ,
+            "ROOST_HOME": str(self.home),
+            "ROOST_URL": self.url,
+            MARK: uuid.uuid4().hex,
+            **(env or {}),
+        }
+        key = self.env.get("ROOST_API_KEY")
+        self.client = Client(self.url, self.env.get("ROOST_ADMIN_KEY") or key)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0)
+        self.process = None
+        self._known = set()
+        folder.mkdir(parents=True, exist_ok=True)
+        self.write(catalogue)
+
+    def __enter__(self):
+        command = [*self.program, "serve", self.config, "--port", str(self.port), *self.arguments]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, env=self.env, cwd=self.folder, stdout=log, stderr=log, process_group=0
+            )
+        try:
+            eventually(lambda: self.process.poll() is not None or self.client.healthy(), 120)
+            assert self.client.healthy(), self.log.read_text()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.processes()
+        self.process.send_signal(signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(20)
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.openai.close()
+
+    def write(self, catalogue):
+        self.config.write_text(yaml.safe_dump(catalogue, sort_keys=False))
+
+    def command(self, *arguments):
+        command = [*self.program, *map(str, arguments)]
+        return subprocess.run(
+            command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=120
+        )
+
+    def chat(self, model, content="Say hello.", **options):
+        messages = [{"role": "user", "content": content}]
+        options = {"max_tokens": 8, "temperature": 0, **options}
+        return self.openai.chat.completions.create(model=model, messages=messages, **options)
+
+    def instances(self, model=None, state=None):
+        return [
+            instance
+            for instance in self.client.status()["instances"]
+            if model in (None, instance["model"]) and state in (None, instance["state"])
+        ]
+
+    def processes(self):
+        """All that it has started and that still live, orphans included."""
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.pid == self.process.pid or process.environ().get(MARK) == self.env[MARK]:
+                    self._known.update([process, *process.children(recursive=True)])
+        return [process for process in self._known if alive(process)]
+
+    def titled(self, fragment):
+        """The one Ray worker whose title holds `fragment`: "Controller." or "Runner"."""
+        found = [p for p in self.processes() if fragment in "".join(p.cmdline()[:1])]
+        (process,) = [p for p in found if "ServeController" not in p.cmdline()[0]]
+        return process
+
+
+class PeakRss:
+    """While entered, keeps the highest sum of RSS over the descendants of `parent`."""
+
+    def __init__(self, parent, period_s=0.005):
+        self.peak_bytes = 0
+        self._parent, self._period_s = parent, period_s
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._thread.join()
+
+    def _watch(self):
+        while not self._stop.wait(self._period_s):
+            children = self._parent.children(recursive=True)
+            # Readings are not simultaneous, so one engine's fall and another's rise can both be
+            # caught. Each one's lower figure of two passes cannot overstate the sum.
+            first, second = ([_rss(child) for child in children] for _ in range(2))
+            self.peak_bytes = max(self.peak_bytes, sum(map(min, first, second)))
+
+
+def _rss(process):
+    try:
+        return process.memory_info().rss
+    except psutil.Error:
+        return 0

@@ -73,6 +73,14 @@ class Usage:
     def total(self) -> int:
         return self.weights + self.kv + self.compute + self.overhead
 
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            weights=self.weights + other.weights,
+            kv=self.kv + other.kv,
+            compute=self.compute + other.compute,
+            overhead=self.overhead + other.overhead,
+        )
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Footprint:

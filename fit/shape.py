@@ -85,6 +85,8 @@ class ModelShape:
     """Among the blocks."""
     merges: int = 0
     """The tokenizer's merge rules."""
+    unigram: bool = False
+    """The tokenizer is a unigram model, which is searched through a large trie."""
     quantization: str = ""
     """vLLM: the checkpoint's method, where that changes its layout in memory."""
     rotary_bytes: int = 0

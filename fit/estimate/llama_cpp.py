@@ -1,8 +1,9 @@
 """llama.cpp's memory: where each tensor and cache goes, and what the process adds."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from fit.estimate.scratch import cpu_scratch_bytes, gpu_scratch_bytes, input_bytes
+from fit.estimate import scratch
 from fit.launch import KV_BLOCK_BYTES, MAX_CHECKPOINTS, Engine, Footprint, Launch, Usage
 from fit.shape import Blocks, ModelShape
 from fit.units import MiB
@@ -11,27 +12,75 @@ KV_BLOCK_VALUES = 32
 CELL_STEP = 256
 MAX_SLOTS = 256
 
-PROCESS_BYTES = {Engine.LLAMA_CPP: 64 * MiB, Engine.LLAMA_CPP_PYTHON: 128 * MiB}
-TOKEN_BYTES = 170
+PROCESS_BYTES = {Engine.LLAMA_CPP: 42 * MiB, Engine.LLAMA_CPP_PYTHON: 128 * MiB}
+"""Code, threads and the graph's records."""
+TOKEN_BYTES = 230
+UNIGRAM_TOKEN_BYTES = 560
 MERGE_BYTES = 130
 CELL_BYTES = 160
 """The host's record of one KV cell, and the server's copies of the token in it."""
 CUDA_CONTEXT_BYTES = 300 * MiB
 CUDA_HOST_BYTES = 512 * MiB
 """The driver's and cuBLAS's code and tables, in the RAM of a process that uses a GPU."""
+RPC_SERVER_BYTES = 32 * MiB
 
 
 def footprint(shape: ModelShape, launch: Launch) -> Footprint:
-    slots = _slots(launch)
+    process = PROCESS_BYTES[launch.engine]
+    if launch.engine is Engine.LLAMA_CPP:
+        process += launch.prompt_cache_bytes
+    if launch.cpu_devices:
+        # A server receives each tensor whole before it stores it.
+        context = RPC_SERVER_BYTES + max(shape.largest_tensor_bytes, shape.output_bytes)
+    else:
+        context = CUDA_CONTEXT_BYTES
+        process += CUDA_HOST_BYTES if launch.gpu_layers else 0
+    devices, host, mapped = _model_usage(shape, launch, context, process)
+    cautious = not shape.known
+    if projector := shape.projector:
+        usage = Usage(weights=projector.weight_bytes, compute=projector.compute_bytes)
+        if devices:
+            devices[0] += usage
+        else:
+            host += usage
+    if draft := shape.draft:
+        # It has the same context, and sits whole on the first device.
+        whole = (draft.layers + 1,) if devices else ()
+        its = _model_usage(draft, replace(launch, gpu_layers=whole, cpu_moe=0), 0, 0)
+        if devices:
+            devices[0] += its.devices[0]
+        host += its.host
+        mapped += its.mapped_bytes
+        cautious = cautious or not draft.known
+
+    return Footprint(gpus=tuple(devices), host=host, mapped_bytes=mapped, cautious=cautious)
+
+
+class _ModelUsage(NamedTuple):
+    """One model's share of a process."""
+
+    devices: list[Usage]
+    host: Usage
+    mapped_bytes: int
+
+
+def _model_usage(
+    shape: ModelShape, launch: Launch, device_overhead: int, host_overhead: int
+) -> _ModelUsage:
+    slots = launch.slots if launch.engine is Engine.LLAMA_CPP else 1
     cells = _round_cells(launch.context)
     window_cells = _round_cells(min(cells, shape.dims.window * slots + launch.ubatch))
     block_bytes = KV_BLOCK_BYTES[launch.kv_type]
+    need = scratch.scratch(shape, launch, cells, window_cells)
 
-    def kv_bytes(blocks: Blocks) -> int:
+    def usage(weights: int, blocks: Blocks, compute: int, overhead: int) -> Usage:
         values = blocks.full_values * cells + blocks.window_values * window_cells
         if not launch.flash_attn:
             values += blocks.padding_values * cells
-        return values * block_bytes // KV_BLOCK_VALUES + 4 * blocks.state_values * slots
+        kv = values * block_bytes // KV_BLOCK_VALUES + 4 * blocks.state_values * slots
+        if not shape.known:
+            compute, overhead = 2 * compute, overhead + kv // 4
+        return Usage(weights=weights, kv=kv, compute=compute, overhead=overhead)
 
     layers = shape.layers
     start = max(0, layers + 1 - sum(launch.gpu_layers))
@@ -41,10 +90,9 @@ def footprint(shape: ModelShape, launch: Launch) -> Footprint:
     if start > layers:
         mapped += shape.output_bytes - shape.tied_bytes
         repacked += shape.repack_output_bytes
-    borrows = start > 0 or launch.cpu_moe > 0
-    projector = shape.projector
+    host_computes = start > 0 or launch.cpu_moe > 0
 
-    gpus: list[Usage] = []
+    devices: list[Usage] = []
     for count in launch.gpu_layers:
         stop = start + count
         start, end = min(start, layers), min(stop, layers)
@@ -58,45 +106,30 @@ def footprint(shape: ModelShape, launch: Launch) -> Footprint:
         outputs = count > 0 and stop > layers
         if outputs:
             weights += shape.output_bytes
-        compute = gpu_scratch_bytes(shape, launch, cells, window_cells, outputs=outputs)
-        if not gpus:
-            # A prompt's batches run on the first GPU even where the weights live in RAM.
-            compute += shape.largest_tensor_bytes if borrows else 0
-            if projector:
-                weights += projector.weight_bytes
-                compute += projector.compute_bytes
-        gpus.append(
-            Usage(
-                weights=weights, kv=kv_bytes(blocks), compute=compute, overhead=CUDA_CONTEXT_BYTES
-            )
-        )
+        if launch.cpu_devices:
+            compute = scratch.cpu_bytes(need)
+        else:
+            compute = scratch.gpu_bytes(need, shape, launch, outputs=outputs)
+            if host_computes and not devices:
+                # A prompt's batches run on the first GPU even where the weights live in RAM.
+                compute += shape.largest_tensor_bytes
+        devices.append(usage(weights, blocks, compute, device_overhead))
         start = stop
 
-    weights = mapped
-    overhead = PROCESS_BYTES[launch.engine] + _tables_bytes(shape, slots, cells)
-    if launch.engine is Engine.LLAMA_CPP:
-        overhead += launch.prompt_cache_bytes
-    if launch.repack:
-        overhead += repacked
-    if gpus:
-        overhead += CUDA_HOST_BYTES
-    if gpus and not borrows:
-        compute = input_bytes(shape, launch, cells, window_cells)
-    else:
-        compute = cpu_scratch_bytes(shape, launch, cells, window_cells)
-    if projector and not gpus:
-        weights += projector.weight_bytes
-        compute += projector.compute_bytes
-    if not shape.known:
-        gpus = [_lean_high(usage) for usage in gpus]
-    host = Usage(weights=weights, kv=kv_bytes(on_cpu), compute=compute, overhead=overhead)
-    whole = Footprint(
-        gpus=tuple(gpus),
-        host=host if shape.known else _lean_high(host),
-        mapped_bytes=mapped,
-        cautious=not shape.known,
-    )
-    return _with_draft(whole, shape.draft, launch) if shape.draft else whole
+    compute = scratch.cpu_bytes(need) if host_computes else need.masks + need.embeddings
+    if len(devices) > 1:
+        compute += (scratch.PIPELINE_COPIES - 1) * (need.masks + need.embeddings)
+    overhead = host_overhead + _tables_bytes(shape, launch, slots, cells)
+    overhead += repacked if launch.repack else 0
+    return _ModelUsage(devices, usage(mapped, on_cpu, compute, overhead), mapped)
+
+
+def _tables_bytes(shape: ModelShape, launch: Launch, slots: int, cells: int) -> int:
+    """The tokenizer, the cells' records, and the logits with their sampling candidates."""
+    per_word = UNIGRAM_TOKEN_BYTES if shape.unigram else TOKEN_BYTES
+    # When it embeds, the engine clears room for every token's logits, even if there are none.
+    per_word += 4 * min(launch.ubatch, cells) if shape.encoder else 16 * slots
+    return shape.dims.vocab * per_word + shape.merges * MERGE_BYTES + cells * CELL_BYTES
 
 
 def problem(shape: ModelShape, launch: Launch) -> str | None:
@@ -137,49 +170,5 @@ def host_caches(shape: ModelShape, launch: Launch) -> tuple[int, int]:
     return checkpoints, (launch.prompt_cache_bytes - checkpoints * each) // MiB
 
 
-def _slots(launch: Launch) -> int:
-    return launch.slots if launch.engine is Engine.LLAMA_CPP else 1
-
-
 def _round_cells(tokens: int) -> int:
     return -(-tokens // CELL_STEP) * CELL_STEP
-
-
-def _tables_bytes(shape: ModelShape, slots: int, cells: int) -> int:
-    """The tokenizer, the cells' records, and each slot's logits and sampling candidates."""
-    per_token = TOKEN_BYTES + (0 if shape.encoder else 16 * slots)
-    return shape.dims.vocab * per_token + shape.merges * MERGE_BYTES + cells * CELL_BYTES
-
-
-def _lean_high(usage: Usage) -> Usage:
-    return replace(usage, compute=2 * usage.compute, overhead=usage.overhead + usage.kv // 4)
-
-
-def _with_draft(main: Footprint, draft: ModelShape, launch: Launch) -> Footprint:
-    """The draft model has the same context, and sits whole on the first GPU if there is one."""
-    alone = replace(
-        launch,
-        gpu_layers=(draft.layers + 1,) if main.gpus else (),
-        cpu_moe=0,
-        prompt_cache_bytes=0,
-    )
-    extra = footprint(draft, alone)
-    process = PROCESS_BYTES[launch.engine] + (CUDA_HOST_BYTES if main.gpus else 0)
-    gpus = main.gpus
-    if gpus:
-        gpus = (_add(gpus[0], extra.gpus[0], CUDA_CONTEXT_BYTES), *gpus[1:])
-    return Footprint(
-        gpus=gpus,
-        host=_add(main.host, extra.host, process),
-        mapped_bytes=main.mapped_bytes + extra.mapped_bytes,
-        cautious=main.cautious or extra.cautious,
-    )
-
-
-def _add(first: Usage, second: Usage, shared_bytes: int) -> Usage:
-    return Usage(
-        weights=first.weights + second.weights,
-        kv=first.kv + second.kv,
-        compute=first.compute + second.compute,
-        overhead=first.overhead + second.overhead - shared_bytes,
-    )

@@ -1,40 +1,74 @@
-"""llama.cpp's compute buffers: the tensors alive at the widest point of one batch's graph."""
+"""llama.cpp's compute buffers: the tensors alive at the widest point of one batch's graph.
+
+Activations are 32-bit. The counts of `width` are what the engine's allocator leaves around the
+widest tensors, read from the buffer sizes that it logs.
+"""
+
+from typing import NamedTuple
 
 from fit.launch import Engine, Launch
 from fit.shape import ModelShape
 
 PIPELINE_COPIES = 4
+"""A model split over several devices keeps the inputs of this many batches in flight."""
 
 
-def input_bytes(shape: ModelShape, launch: Launch, cells: int, window_cells: int) -> int:
-    """The batch's embeddings and attention masks, which the host builds."""
-    columns = cells + (window_cells if shape.dims.window else 0)
-    mask = columns * (2 if launch.flash_attn else 4)
-    return min(launch.ubatch, cells) * (mask + 8 * shape.dims.width)
+class Scratch(NamedTuple):
+    """Bytes for one batch."""
+
+    masks: int
+    embeddings: int
+    activations: int
+    logits: int
+    """In the graph, on the device of the output layer."""
+    cpu_operands: int
+    """A CPU converts a product's operand to the type of the weights."""
+    gpu_operands: int
+    """A GPU does so too, and expands one layer's quantised KV to 16 bits."""
 
 
-def cpu_scratch_bytes(shape: ModelShape, launch: Launch, cells: int, window_cells: int) -> int:
+def scratch(shape: ModelShape, launch: Launch, cells: int, window_cells: int) -> Scratch:
+    dims, blocks = shape.dims, shape.before[-1]
     tokens = min(launch.ubatch, cells)
-    return input_bytes(shape, launch, cells, window_cells) + 4 * tokens * _live(
-        shape, launch, cells
+    if not (blocks.full_layers or blocks.window_layers):
+        cells = tokens
+    queries, keys = dims.heads * dims.key_length, dims.kv_heads * dims.key_length
+    scores = 0 if launch.flash_attn else dims.heads * cells
+    experts = dims.experts_used * max(3 * dims.expert_ffn, 2 * dims.width) + dims.width
+    widest = max(
+        (3 if dims.latent else 2) * queries + 2 * keys + scores,
+        3 * dims.ffn,
+        experts,
+        4 * dims.state_width,
+    )
+    operand = max(dims.ffn, dims.experts_used * dims.expert_ffn, queries)
+    columns = cells + (window_cells if dims.window else 0)
+    expanded = 4 * keys * cells if launch.kv_type[0] in "qi" else 0
+    return Scratch(
+        masks=tokens * columns * (2 if launch.flash_attn else 4),
+        embeddings=4 * tokens * 2 * dims.width,
+        activations=4 * tokens * (widest + 3 * dims.width),
+        logits=4 * tokens * dims.vocab if _has_logits_for_all(shape) else 0,
+        cpu_operands=2 * tokens * max(operand, scores),
+        gpu_operands=2 * tokens * operand + expanded,
     )
 
 
-def gpu_scratch_bytes(
-    shape: ModelShape, launch: Launch, cells: int, window_cells: int, *, outputs: bool
-) -> int:
-    tokens = min(launch.ubatch, cells)
-    live = _live(shape, launch, cells)
-    if outputs and launch.engine is Engine.LLAMA_CPP_PYTHON:
-        live = max(live, shape.dims.vocab + shape.dims.width)
+def _has_logits_for_all(shape: ModelShape) -> bool:
+    """A decoder that embeds makes logits for every token; one that generates, for each slot."""
+    return shape.encoder and shape.before[-1].full_layers > 0
+
+
+def cpu_bytes(need: Scratch) -> int:
+    """Only what is touched: of the two inputs for embeddings, a batch fills one."""
+    return need.masks + need.embeddings // 2 + need.activations + need.logits + need.cpu_operands
+
+
+def gpu_bytes(need: Scratch, shape: ModelShape, launch: Launch, *, outputs: bool) -> int:
+    logits = need.logits
+    if launch.engine is Engine.LLAMA_CPP_PYTHON:
+        # It reserves logits for a whole batch. A CPU never touches them, but a GPU holds them.
+        logits = 4 * launch.ubatch * shape.dims.vocab
     copies = PIPELINE_COPIES if len(launch.gpu_layers) > 1 else 1
-    return copies * input_bytes(shape, launch, cells, window_cells) + 4 * tokens * live
-
-
-def _live(shape: ModelShape, launch: Launch, cells: int) -> int:
-    dims = shape.dims
-    attention = dims.heads * (2 * dims.key_length + dims.value_length)
-    if not launch.flash_attn:
-        attention += dims.heads * cells
-    experts = dims.experts_used * (3 * dims.expert_ffn + dims.width)
-    return 2 * dims.width + max(attention, 3 * dims.ffn, experts, 6 * dims.state_width)
+    graph = max(need.activations, logits + need.embeddings if outputs else 0)
+    return copies * (need.masks + need.embeddings) + graph + need.gpu_operands

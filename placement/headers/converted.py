@@ -27,7 +27,8 @@ def shape_as_gguf(config: Mapping[str, Any], weight_type: str) -> ModelShape:
         weights.append(Weight(tensor.place, kind.size_bytes(tensor.dims), tensor.expert, repacks))
     # The config does not say, so assume the dearest common tokenizer: two merges for each word.
     merges = 0 if model.family in ENCODERS else 2 * model.dims.vocab
-    return assemble(replace(model.layout(), merges=merges), weights)
+    unigram = model.family in ("camembert", "xlm-roberta")
+    return assemble(replace(model.layout(), merges=merges, unigram=unigram), weights)
 
 
 def _tensor_type(model: Config, tensor: Implied, weight_type: str) -> GgmlType:

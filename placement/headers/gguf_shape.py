@@ -92,6 +92,7 @@ def _layout(header: GgufHeader, tensors: list[GgufTensor]) -> Layout:
         if cacheless
         else tuple(_caches(keys, architecture, dims, parts)),
         merges=_length(header.values.get("tokenizer.ggml.merges")),
+        unigram=header.values.get("tokenizer.ggml.model") == "t5",
     )
 
 

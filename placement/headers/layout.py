@@ -29,6 +29,7 @@ class Layout:
     caches: tuple[Cache, ...]
     """One for each block."""
     merges: int = 0
+    unigram: bool = False
     pooling: str = ""
 
 
@@ -89,6 +90,7 @@ def assemble(layout: Layout, weights: Iterable[Weight]) -> ModelShape:
         repack_output_bytes=sums[End.OUTPUT][2] + sums[End.TIED][2],
         largest_tensor_bytes=largest,
         merges=layout.merges,
+        unigram=layout.unigram,
     )
 
 

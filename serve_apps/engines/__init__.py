@@ -1,14 +1,29 @@
 """Adapters that run llama.cpp, llama-cpp-python and vLLM behind one interface. No Ray."""
 
-from serve_apps.engines.host import EngineHost
-from serve_apps.engines.interface import (
-    EngineFailed,
-    EngineOrder,
-    EngineProcess,
-    Progress,
-    Unsupported,
-)
-from serve_apps.engines.registry import check_settings, discover
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from serve_apps.engines.host import EngineHost
+    from serve_apps.engines.interface import (
+        EngineFailed,
+        EngineOrder,
+        EngineProcess,
+        Progress,
+        Unsupported,
+    )
+    from serve_apps.engines.registry import check_settings, discover
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports on first use, because launchers live in this package and must stay small."""
+        if name not in __all__:
+            raise AttributeError(name)
+        homes = {"EngineHost": "host", "check_settings": "registry", "discover": "registry"}
+        module = f"{__name__}.{homes.get(name, 'interface')}"
+        __import__(module)
+        return getattr(sys.modules[module], name)
+
 
 __all__ = [
     "EngineFailed",

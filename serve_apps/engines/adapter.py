@@ -44,7 +44,7 @@ class Site:
             self._groups.add(group)
             group.ended.add_done_callback(lambda _: self._groups.discard(group))
             await group.spawn(command, env, self.run_dir)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise EngineFailed(
                 Failure(
                     cause=Cause.CRASHED,

@@ -36,8 +36,8 @@ def engine_environment(gpus: Sequence[str] = ()) -> dict[str, str]:
 def check_environment(env: Mapping[str, str]) -> None:
     """Raise `InputError` for a model's variable that no engine may be given."""
     for name, value in env.items():
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in value:
-            raise InputError(f"env: {name!r} is not a valid environment variable.")
+        if "\0" in value:
+            raise InputError(f"env.{name} holds a NUL character.")
         for pattern, reason in _REFUSED.items():
             if re.fullmatch(pattern, name):
                 raise InputError(f"env.{name} is refused: {reason}.")

@@ -46,8 +46,8 @@ class ProcessGroup:
         self._lock = threading.Lock()
 
     async def spawn(self, command: Sequence[str], env: Mapping[str, str], cwd: Path) -> None:
-        """Return once the process exists. Raises `OSError`."""
-        spawned: asyncio.Future[OSError | None] = self._loop.create_future()
+        """Return once the process exists. Raises what `Popen` does."""
+        spawned: asyncio.Future[Exception | None] = self._loop.create_future()
         self._loop.add_reader(self._output, self._read)
         threading.Thread(
             target=self._run, args=(command, env, cwd, spawned), name="engine", daemon=True
@@ -93,7 +93,7 @@ class ProcessGroup:
         command: Sequence[str],
         env: Mapping[str, str],
         cwd: Path,
-        spawned: asyncio.Future[OSError | None],
+        spawned: asyncio.Future[Exception | None],
     ) -> None:
         """The group's whole life, in a thread: forking a large process can stall a loop."""
         try:
@@ -107,7 +107,7 @@ class ProcessGroup:
                     env=env,
                     start_new_session=True,
                 )
-        except OSError as error:
+        except (OSError, ValueError) as error:
             self._tell(self._finish, 1)
             self._tell(spawned.set_result, error)
             return

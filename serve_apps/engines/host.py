@@ -40,7 +40,7 @@ class EngineHost:
         self.spare_bytes = SPARE_BYTES if llama.embedded else 0
         """The most RAM that the spare launcher holds; 0 if there can be none."""
         self._loading = 0
-        self._busy = False
+        self._busy: Sequence[EngineProcess] = ()
         self._reading: set[Path] = set()
 
     async def start(self, order: EngineOrder) -> EngineProcess:
@@ -60,11 +60,11 @@ class EngineHost:
         self._spare.keep(self._site if wanted and self.spare_bytes else None)
 
     def share_cores(self, busy: Sequence[EngineProcess]) -> None:
-        """Divide the cores among the engines that have requests in flight."""
-        self._busy = bool(busy)
-        self._spare.hold_off(self._busy or self._loading > 0)
+        """Divide the cores among the engines that have requests in flight. A load takes one."""
+        self._busy = tuple(busy)
+        self._spare.hold_off(bool(busy or self._loading))
         computing = [each for each in busy if isinstance(each, GuardedProcess) and each.max_threads]
-        shares = divide(self._site.cores, [each.max_threads for each in computing])
+        shares = divide(self._site.cores - self._loading, [each.max_threads for each in computing])
         for process, share in zip(computing, shares, strict=True):
             process.use_threads(share)
 
@@ -104,4 +104,4 @@ class EngineHost:
 
     def _count_loading(self, change: int) -> None:
         self._loading += change
-        self._spare.hold_off(self._busy or self._loading > 0)
+        self.share_cores(self._busy)

@@ -8,10 +8,14 @@ from placement.catalogue import EngineSettings, ModelSpec
 from placement.errors import RoostError
 from serve_apps.engines.adapter import Adapter
 from serve_apps.engines.environment import check_environment
+from serve_apps.engines.llama_cpp_python.adapter import LlamaCppPythonAdapter
 from serve_apps.engines.llama_server.adapter import LlamaServerAdapter
+from serve_apps.engines.vllm.adapter import VllmAdapter
 
 ADAPTERS: dict[Engine, type[Adapter]] = {
     Engine.LLAMA_CPP: LlamaServerAdapter,
+    Engine.LLAMA_CPP_PYTHON: LlamaCppPythonAdapter,
+    Engine.VLLM: VllmAdapter,
 }
 
 

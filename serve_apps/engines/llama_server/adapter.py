@@ -4,7 +4,6 @@ import importlib.metadata
 import importlib.util
 import os
 import re
-import sys
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from placement.catalogue import EngineSettings, ModelSpec
 from placement.failures import Cause, Failure
 from serve_apps.engines.adapter import Adapter, Site
 from serve_apps.engines.builds import remembered_output
+from serve_apps.engines.commands import launcher_command
 from serve_apps.engines.environment import engine_environment
 from serve_apps.engines.interface import EngineFailed, EngineOrder
 from serve_apps.engines.llama_server.command import server_arguments
@@ -22,11 +22,13 @@ from serve_apps.engines.llama_server.server import LlamaServer
 from serve_apps.engines.llama_server.spare import Spare
 
 SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
-_LAUNCHER = Path(__file__).with_name("launcher.py")
-_TUNING = {
+_LAUNCHER = "serve_apps.engines.llama_server.launcher"
+TUNING = {
     # How long a thread spins at a barrier before it sleeps. OpenMP's default of 300,000 makes
     # two engines on the same cores wait out each other's time slices.
     "GOMP_SPINCOUNT": "3000",
+    # Else a failed assertion holds its memory while it waits for a debugger.
+    "GGML_NO_BACKTRACE": "1",
     # Where llama.cpp looks for the user's config.ini. Nothing can be under this.
     "XDG_CONFIG_HOME": os.devnull,
 }
@@ -88,7 +90,7 @@ class LlamaServerAdapter(Adapter):
         spare = self.spare.take() if env == self._environment() else None
         group = spare or await site.spawn(self._command(), env)
         server = EmbeddedServer(order, group, socket, log, threads)
-        server.load(arguments)
+        server.load(arguments, threads)
         return server
 
     def _check_machine(self) -> None:
@@ -111,11 +113,11 @@ class LlamaServerAdapter(Adapter):
 
     def _command(self) -> list[str]:
         if self.embedded:
-            return [sys.executable, "-I", "-S", str(_LAUNCHER), str(self._program)]
+            return [*launcher_command(_LAUNCHER), str(self._program)]
         return [str(self._program)]
 
     def _environment(self, gpus: tuple[str, ...] = ()) -> dict[str, str]:
-        return engine_environment(gpus) | _TUNING
+        return engine_environment(gpus) | TUNING
 
     def _output(self, option: str) -> str | None:
         assert self._program

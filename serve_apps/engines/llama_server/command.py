@@ -1,30 +1,15 @@
 """The llama-server command line for an order. The embedded server parses the same words."""
 
 from pathlib import Path
-from typing import Literal
 
-from fit.estimate import host_caches
+from fit.estimate import estimate, host_caches
+from fit.units import MiB
 from serve_apps.engines.interface import EngineOrder
 from serve_apps.engines.llama_server.options import user_arguments
-
-Task = Literal["generate", "embed", "rerank"]
+from serve_apps.engines.tasks import is_causal, task_of
 
 # "trace", the first level at which llama.cpp says where it put the layers.
 _PLACEMENT_VERBOSITY = 4
-
-
-def task_of(order: EngineOrder) -> Task:
-    """One instance does one of these: embedding needs scratch for logits that chat does not."""
-    if order.spec.task != "auto":
-        return order.spec.task
-    shape = order.files.shape
-    return (
-        "rerank"
-        if getattr(shape, "pooling", "mean" if shape.encoder else "") == "rank"
-        else "embed"
-        if shape.encoder
-        else "generate"
-    )
 
 
 def server_arguments(order: EngineOrder, socket: Path, threads: int) -> list[str]:
@@ -56,7 +41,8 @@ def server_arguments(order: EngineOrder, socket: Path, threads: int) -> list[str
     return [
         *(word for name, value in values.items() for word in (f"--{name}", str(value))),
         *("--kv-unified", "--no-warmup", "--no-context-shift", "--offline", "--no-webui"),
-        *("--jinja", "--slots", "--repack" if launch.repack else "--no-repack"),
+        *("--jinja", "--slots", "--metrics", "--repack" if launch.repack else "--no-repack"),
+        _idle_slots(order, cache_mib),
         *_devices(order),
         *_companions(order),
         *_task(order),
@@ -64,11 +50,18 @@ def server_arguments(order: EngineOrder, socket: Path, threads: int) -> list[str
     ]
 
 
+def _idle_slots(order: EngineOrder, cache_mib: int) -> str:
+    """Moving idle conversations from the pool to the prompt cache loses those that do not fit."""
+    footprint = estimate(order.files.shape, order.placement.launch)
+    pool_bytes = sum(usage.kv for usage in (footprint.host, *footprint.gpus))
+    return "--cache-idle-slots" if cache_mib * MiB > pool_bytes else "--no-cache-idle-slots"
+
+
 def _devices(order: EngineOrder) -> list[str]:
     """Naming the devices makes a missing one an error, where llama.cpp would use the CPU."""
     launch = order.placement.launch
     if not launch.gpu_layers:
-        return ["--device", "none", "--gpu-layers", "0"]
+        return ["--device", "none"]
     return [
         *("--device", ",".join(f"CUDA{index}" for index in range(len(launch.gpu_layers)))),
         *("--gpu-layers", str(sum(launch.gpu_layers))),
@@ -89,7 +82,7 @@ def _companions(order: EngineOrder) -> list[str]:
         words += ["--model-draft", str(files.draft.absolute())]
         words += ["--cache-type-k-draft", launch.kv_type, "--cache-type-v-draft", launch.kv_type]
         words += ["--device-draft", "CUDA0" if launch.gpu_layers else "none"]
-        words += ["--gpu-layers-draft", "all" if launch.gpu_layers else "0"]
+        words += ["--gpu-layers-draft", "all"] if launch.gpu_layers else []
         if "--spec-type" not in user_arguments(order.spec.args):
             words += ["--spec-type", "draft-simple"]
     return words
@@ -101,7 +94,6 @@ def _task(order: EngineOrder) -> list[str]:
         return []
     if task == "rerank":
         return ["--reranking"]
-    if getattr(shape, "pooling", "mean" if shape.encoder else "") not in ("", "none"):
+    if shape.pooling not in ("", "none"):
         return ["--embeddings"]
-    # In a causal model only the last token has seen the whole text.
-    return ["--embeddings", "--pooling", "mean" if shape.encoder else "last"]
+    return ["--embeddings", "--pooling", "last" if is_causal(shape) else "mean"]

@@ -12,11 +12,11 @@ import psutil
 from placement.failures import Cause
 from serve_apps.engines.diagnosis import DRIVER_ADVICE, SIGNS, Sign
 from serve_apps.engines.group import ProcessGroup
-from serve_apps.engines.interface import EngineOrder, Progress, Unsupported
-from serve_apps.engines.llama_server.command import Task, task_of
+from serve_apps.engines.interface import EngineOrder, Progress
+from serve_apps.engines.media import refuse_remote_media
 from serve_apps.engines.process import GuardedProcess
+from serve_apps.engines.tasks import refuse_other_task
 
-_TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "rerank"}
 _COUNTERS = {
     "/v1/chat/completions": "/v1/chat/completions/input_tokens",
     "/v1/responses": "/v1/responses/input_tokens",
@@ -48,7 +48,7 @@ _NO_GPU = (
 
 
 class LlamaServer(GuardedProcess):
-    """A named binary. It cannot park: only a process itself can unmap pages and keep them cached."""
+    """It cannot park: only a process itself can unmap pages and leave them in the page cache."""
 
     shared_pool = True
 
@@ -62,7 +62,6 @@ class LlamaServer(GuardedProcess):
         self.concurrency = launch.slots
         if launch.cpu_moe or sum(launch.gpu_layers) <= order.files.shape.layers:
             self.max_threads = threads
-        self._task = task_of(order)
         self._offloaded: tuple[int, int] | None = None
         self._batch: tuple[int, float] = (-1, 0.0)
         self._cpu_s = 0.0
@@ -104,24 +103,19 @@ class LlamaServer(GuardedProcess):
             reply = await self.ask(path, body, timeout_s=_COUNT_TIMEOUT_S)
             return reply and reply.get("input_tokens")
         try:
-            request = json.loads(body)
-            content = request["prompt" if route == "/v1/completions" else "input"]
+            content = json.loads(body)["prompt"]
         except (ValueError, KeyError, TypeError):
             return None
+        if isinstance(content, list) and not all(isinstance(token, int) for token in content):
+            return None  # Several prompts, which need not be in the pool together.
         question = json.dumps({"content": content, "add_special": True}).encode()
         reply = await self.ask("/tokenize", question, timeout_s=_COUNT_TIMEOUT_S)
         return reply and len(reply["tokens"])
 
     def adapt(self, route: str, request: dict[str, Any]) -> dict[str, Any] | None:
-        wanted = _TASKS.get(route, "generate")
-        if wanted != self._task:
-            mend = f"List it under another name with `task: {wanted}`"
-            if wanted == "generate" and self.order.files.shape.encoder:
-                mend = "Choose a model that generates text"
-            raise Unsupported(
-                f"{self.order.placement.model} has `task: {self._task}`, "
-                f"so it does not answer {route}. {mend}."
-            )
+        refuse_other_task(self.order, route)
+        if self.order.files.projector:
+            refuse_remote_media(request)
         return None
 
     def _check_placement(self, line: str) -> None:

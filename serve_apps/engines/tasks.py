@@ -1,0 +1,34 @@
+"""Whether an instance generates, embeds or ranks."""
+
+from typing import Literal
+
+from fit.shape import ModelShape
+from serve_apps.engines.interface import EngineOrder, Unsupported
+
+Task = Literal["generate", "embed", "rerank"]
+_TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "rerank"}
+
+
+def task_of(order: EngineOrder) -> Task:
+    """One instance does one of these: embedding needs scratch for logits that chat does not."""
+    if order.spec.task != "auto":
+        return order.spec.task
+    shape = order.files.shape
+    return "rerank" if shape.pooling == "rank" else "embed" if shape.encoder else "generate"
+
+
+def is_causal(shape: ModelShape) -> bool:
+    """It keeps a cache, and only its last token has seen the whole text."""
+    whole = shape.blocks(0, shape.layers)
+    return bool(whole.full_layers or whole.window_layers or whole.state_layers)
+
+
+def refuse_other_task(order: EngineOrder, route: str) -> None:
+    task, wanted = task_of(order), _TASKS.get(route, "generate")
+    if wanted != task:
+        mend = f"List it under another name with `task: {wanted}`"
+        if wanted == "generate" and order.files.shape.encoder:
+            mend = "Choose a model that generates text"
+        raise Unsupported(
+            f"{order.placement.model} has `task: {task}`, so it does not answer {route}. {mend}."
+        )

@@ -1,0 +1,89 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from fit.launch import Engine
+from placement.catalogue import EngineSettings
+from tests.support.engines import load, order_for, running_host
+from tests.support.llama_server_shim import write_program
+
+WITH_WORKER = "(trap '' TERM HUP; exec sleep 600) & echo 'srv: model loaded'; wait"
+RUNNER = """
+import asyncio, os, signal, sys
+from pathlib import Path
+import psutil
+from fit.launch import Engine
+from placement.catalogue import EngineSettings
+from serve_apps.engines import EngineHost
+from tests.support.engines import load, order_for
+
+async def main(model, binary, folder):
+    embedded = EngineHost({}, folder, folder)
+    named = EngineHost({Engine.LLAMA_CPP: EngineSettings(binary=binary)}, folder / "b", folder)
+    await load(embedded, order_for(model))
+    os.killpg((await load(named, order_for(model))).pid, signal.SIGSTOP)
+    embedded.keep_spare(True)
+    while len(psutil.Process().children(recursive=True)) < 6:
+        await asyncio.sleep(0.02)
+    print("up", flush=True)
+    await asyncio.sleep(600)
+
+asyncio.run(main(*map(Path, sys.argv[1:])))
+"""
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_killed_runner_leaves_no_engine_worker_spare_or_guard(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    (folder / "b").mkdir()
+    binary = write_program(folder / "engine", WITH_WORKER)
+    command = [sys.executable, "-c", RUNNER, tiny, binary, folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as runner:
+        try:
+            assert runner.stdout.readline() == b"up\n"
+            family = psutil.Process(runner.pid).children(recursive=True)
+        finally:
+            runner.kill()
+    assert len(family) == 6
+    deadline = time.monotonic() + 10
+    while any(map(alive, family)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    left = list(filter(alive, family))
+    for process in left:
+        process.kill()
+    assert not left
+
+
+async def test_m3_an_engine_has_exited_only_when_its_workers_have(tiny, tmp_path):
+    binary = write_program(tmp_path / "engine", WITH_WORKER)
+    async with running_host(tmp_path, {Engine.LLAMA_CPP: EngineSettings(binary=binary)}) as host:
+        for end in (lambda engine: engine.kill(), lambda e: os.kill(e.pid, signal.SIGTERM)):
+            engine = await load(host, order_for(tiny))
+            (worker,) = psutil.Process(engine.pid).children()
+            end(engine)
+            await engine.exited()
+            assert not alive(worker)
+
+
+async def test_closing_leaves_no_process_or_descriptor_even_from_a_cancelled_start(tiny, tmp_path):
+    me = psutil.Process()
+    children, descriptors = set(me.children()), me.num_fds()
+    async with running_host(tmp_path) as host:
+        await load(host, order_for(tiny))
+        starting = asyncio.create_task(host.start(order_for(tiny)))
+        await asyncio.sleep(0)
+        starting.cancel()
+    assert set(me.children()) <= children
+    assert me.num_fds() <= descriptors

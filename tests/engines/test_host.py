@@ -1,0 +1,145 @@
+import asyncio
+import ctypes
+import mmap
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fit.launch import Engine
+from placement.catalogue import EngineSettings
+from serve_apps.engines import discover
+from serve_apps.engines.cores import divide
+from tests.support.engines import load, order_for, post, running_host
+from tests.support.llama_server_shim import write_program
+
+
+def launchers():
+    children = psutil.Process().children()
+    return {child.pid for child in children if "xllamacpp" in " ".join(command_of(child))}
+
+
+def command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not (value := condition()):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+    return value
+
+
+async def test_the_spare_becomes_the_next_engine_and_is_replaced_only_when_all_is_quiet(host, tiny):
+    host.keep_spare(True)
+    host.keep_spare(True)
+    (spare,) = await until(launchers)
+    await until(lambda: "libgomp" in Path(f"/proc/{spare}/maps").read_text())
+    await until(lambda: psutil.Process(spare).status() == psutil.STATUS_SLEEPING)
+    peak_kib = Path(f"/proc/{spare}/status").read_text().split("VmHWM:")[1].split()[0]
+    assert int(peak_kib) * 1024 < host.spare_bytes
+    engine = await load(host, order_for(tiny))
+    assert engine.pid == spare
+    host.share_cores([engine])
+    await asyncio.sleep(0.2)
+    assert launchers() == {spare}
+    host.share_cores([])
+    await until(lambda: len(launchers()) == 2)
+    host.keep_spare(False)
+    await until(lambda: launchers() == {spare})
+
+
+async def test_a_dead_spare_or_one_with_the_wrong_environment_is_not_used(host, tiny):
+    host.keep_spare(True)
+    (spare,) = await until(launchers)
+    own = await load(host, order_for(tiny, spec={"env": {"MINE": "1"}}))
+    assert own.pid != spare
+    os.kill(spare, signal.SIGKILL)
+    await until(lambda: not psutil.pid_exists(spare))
+    await asyncio.sleep(0.05)
+    assert (await load(host, order_for(tiny))).pid != spare
+
+
+@pytest.mark.parametrize(
+    ("cores", "limits", "shares"),
+    [
+        (2, [2], [2]),
+        (2, [2, 2], [1, 1]),
+        (2, [2, 2, 2], [1, 1, 1]),
+        (16, [16, 16, 16], [5, 5, 6]),
+        (16, [16, 2], [14, 2]),
+        (8, [], []),
+    ],
+)
+def test_cores_are_divided_evenly_within_each_limit(cores, limits, shares):
+    assert divide(cores, limits) == shares
+
+
+async def test_a_busy_engine_computes_on_its_share_of_the_cores(host, tiny):
+    first, second = [await load(host, order_for(tiny)) for _ in range(2)]
+    if first.max_threads < 2:
+        pytest.skip("needs two cores")
+
+    def ran_ns():
+        tasks = Path(f"/proc/{first.pid}/task").iterdir()
+        return {task.name: int((task / "schedstat").read_text().split()[0]) for task in tasks}
+
+    async def computing_threads(busy):
+        host.share_cores(busy)
+        await first.wake()
+        before = ran_ns()
+        body = {"prompt": list(range(3, 1503)), "max_tokens": 1, "cache_prompt": False}
+        await post(first, "/v1/completions", body)
+        spent = [ns - before.get(task, 0) for task, ns in ran_ns().items()]
+        return sum(ns > max(spent) / 5 for ns in spent)
+
+    assert await computing_threads([first, second]) == first.max_threads // 2
+    assert await computing_threads([first]) == first.max_threads
+
+
+async def test_prefetch_brings_a_whole_file_into_the_page_cache(tmp_path, tiny):
+    def resident_bytes():
+        size = tiny.stat().st_size
+        flags = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
+        with tiny.open("rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as mapped:
+            start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(mapped)))
+            ctypes.CDLL(None).mincore(start, ctypes.c_size_t(size), flags)
+        return sum(flag & 1 for flag in flags.raw) * mmap.PAGESIZE
+
+    order = order_for(tiny)
+    with tiny.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if resident_bytes():
+        pytest.skip("this file system keeps files in RAM")
+    async with running_host(tmp_path) as host:
+        host.prefetch(order.files)
+        await until(lambda: resident_bytes() >= tiny.stat().st_size)
+
+
+def test_discovery_runs_a_binary_once_for_each_version_of_it(tmp_path):
+    (tmp_path / "bin").mkdir()
+    runs = tmp_path / "runs"
+    script = f"echo >> {runs}; echo 'version: 7 (abc)'"
+    binary = write_program(tmp_path / "bin/llama-server", script)
+    settings = {Engine.LLAMA_CPP: EngineSettings(binary=binary)}
+    first = discover(settings)[Engine.LLAMA_CPP]
+    count = len(runs.read_text())
+    assert (first.build, first.gpu) == ("llama-server 7 (abc)", False)
+    assert discover(settings)[Engine.LLAMA_CPP] == first
+    assert len(runs.read_text()) == count
+    write_program(binary, "echo 'ggml_cuda_init: failed to initialize CUDA: no device'")
+    assert discover(settings)[Engine.LLAMA_CPP].gpu
+
+
+def test_discovery_imports_no_engine_and_no_ray():
+    code = "import sys, serve_apps.engines as e; e.discover({}); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"ray", "xllamacpp", "llama_cpp", "vllm", "torch", "numpy"} & set(modules)

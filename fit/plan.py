@@ -43,16 +43,76 @@ class Victim:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Cost:
+    """Expected seconds of users' waiting, by cause."""
+
+    fetch_s: float = 0.0
+    drain_s: float = 0.0
+    """Victims finish their requests and park."""
+    load_s: float = 0.0
+    slowdown_s: float = 0.0
+    """Slower answers than the fastest device alone would give, over the expected demand."""
+    context_s: float = 0.0
+    """The risk that a prompt outgrows a shrunk context and needs a restart."""
+    victims_s: float = 0.0
+    """The victims' returns and their lost prompt caches, weighted by their demand."""
+
+    @property
+    def total_s(self) -> float:
+        waiting_s = self.fetch_s + self.drain_s + self.load_s
+        return waiting_s + self.slowdown_s + self.context_s + self.victims_s
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
     placement: Placement
     victims: tuple[Victim, ...] = ()
+    """Those that stop come first: a victim that parks may need the RAM that they free."""
     wakes: str | None = None
     """The parked instance to wake; None to start a new one."""
-    cost_s: float = 0.0
-    """Expected seconds of users' waiting."""
+    cost: Cost = Cost()
+    runners_up: tuple["Plan", ...] = ()
+    """Other plans that were priced, cheapest first."""
+
+    @property
+    def cost_s(self) -> float:
+        return self.cost.total_s
 
 
 RefusalKind = Literal["never", "blocked", "unknown"]
+ShapeKind = Literal["whole", "split", "offload", "cpu", "across nodes", "wake"]
+Hold = Literal["pinned", "priority", "protected", "replica", "no_eviction"]
+Obstacle = Literal[
+    "no_nodes",
+    "no_files",
+    "no_engine",
+    "no_gpu",
+    "cpu_only_build",
+    "gpu_only_build",
+    "bad_launch",
+    "prompt_too_long",
+    "probe_failed",
+]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Shortfall:
+    """One way to launch, and the memory in which it falls furthest short."""
+
+    shape: ShapeKind
+    pools: tuple[tuple[str, str], ...]
+    """The (node, pool key) pairs whose room is added up."""
+    context: int
+    need_bytes: int
+    room_bytes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Suggestion:
+    """One changed key of `models.yaml` with which the model would be placed."""
+
+    key: str
+    value: str | int | float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,7 +123,17 @@ class Refusal:
     kind: RefusalKind
     need_bytes: int
     room_bytes: int
+    """With every allowed victim gone; for `never`, with every resident gone."""
     blockers: tuple[str, ...] = ()
     """Names of the models in the way."""
     transient: bool = False
     """Only protected residents are in the way, so waiting will end it."""
+    holds: tuple[Hold, ...] = ()
+    """Why each of `blockers` may not be moved."""
+    candidates: tuple[Shortfall, ...] = ()
+    """The closest misses. The first gives `need_bytes` and `room_bytes`."""
+    suggestion: Suggestion | None = None
+    obstacle: Obstacle | None = None
+    """Set when the cause is not a lack of room."""
+    detail: str = ""
+    """What the obstacle is about: engines, nodes, a limit, or an engine's own rule."""

@@ -42,6 +42,8 @@ class FitRequest:
     rules: ModelRules = ModelRules()
     min_context: int = 0
     """What the waiting prompt needs. It raises the bottom of the context band."""
+    min_gpus: int = 1
+    """On one node. Above 1 it is split even if it fits on fewer."""
     may_evict: bool = True
     replaces: str | None = None
     """An instance of this model that gives way: it is stopped, whatever its pin or priority."""
@@ -61,3 +63,5 @@ class FitPolicy:
     parking: bool = True
     split_across_nodes: bool = False
     """The engines' traffic between nodes is unauthenticated, so this needs a trusted network."""
+    horizon_s: float = 300.0
+    """How far ahead demand is counted when a slowdown or a victim is priced."""

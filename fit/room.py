@@ -17,6 +17,20 @@ def room_bytes(pool: Pool, holdings: Iterable[tuple[int, int]], policy: FitPolic
     for claim, seen in holdings:
         claimed += claim
         untaken += max(0, claim - seen)
-    headroom = policy.ram_headroom_bytes if pool.key == RAM else policy.gpu_headroom_bytes
-    room = pool.free_bytes - headroom - untaken
+    room = pool.free_bytes - headroom_bytes(pool, policy) - untaken
     return room if pool.limit_bytes is None else min(room, pool.limit_bytes - claimed)
+
+
+def headroom_bytes(pool: Pool, policy: FitPolicy) -> int:
+    return policy.ram_headroom_bytes if pool.key == RAM else policy.gpu_headroom_bytes
+
+
+def capacity_bytes(pool: Pool, policy: FitPolicy) -> int:
+    """The room if nothing else ran on the machine."""
+    room = pool.total_bytes - headroom_bytes(pool, policy)
+    return room if pool.limit_bytes is None else min(room, pool.limit_bytes)
+
+
+def held_bytes(pool: Pool, claim: int, seen: int) -> int:
+    """The room that is sure to come back when an instance stops. A limit counts claims alone."""
+    return seen if seen > claim and pool.limit_bytes is None else claim

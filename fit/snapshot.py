@@ -56,6 +56,8 @@ class Resident:
     pinned: bool = False
     protected: bool = False
     """For the moment no victim: it is loading, leased, in its turn or already promised."""
+    protected_s: float = 5.0
+    """How long its protection is expected to last."""
     drain_s: float = 0.0
     """Expected time to finish its requests; 0 when idle."""
     idle_s: float = 0.0
@@ -74,6 +76,8 @@ class NodeView:
     cores: int = 1
     engines: Mapping[Engine, Abilities]
     residents: tuple[Resident, ...] = ()
+    starting_s: Mapping[str, float] = field(default_factory=dict)
+    """By GPU key: the time until the start under way there ends. A new start waits for it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,0 +1,119 @@
+"""From an offer to a `Plan`: the settings that spare RAM allows, the parts, and parked claims."""
+
+from dataclasses import replace
+
+from fit.launch import Engine, Launch
+from fit.plan import Part, Placement, Plan, Victim
+from fit.planner.job import Job
+from fit.planner.ledger import Books
+from fit.planner.search import Offer, Start
+from fit.planner.site import Fitting, Site
+from fit.planner.sizing import Sized
+from fit.planner.timing import times
+from fit.snapshot import RAM
+from fit.speed import uses_gpu
+from fit.units import GiB, MiB
+
+PROMPT_CACHE_SIZES = (4 * GiB, 1 * GiB, 256 * MiB, 64 * MiB)
+"""Few, so that a model's launches repeat and their measurements apply."""
+SPARE_PER_CACHE_BYTE = 16
+SPARE_PER_REPACKED_BYTE = 8
+UNDER_A_LIMIT = 2
+"""Whoever caps the engines' RAM is short of it, so extras need this many times more to spare."""
+
+
+def assemble(job: Job, offer: Offer) -> Plan:
+    victims = [
+        Victim(id=move.holder.resident.id, model=move.holder.model, park=move.park)
+        for move in offer.clearing.moves
+    ]
+    if isinstance(offer.action, Start):
+        wakes = None
+        site, fitting = offer.action
+        ram = site.hosts[0].ram
+        spare = offer.clearing.rooms([ram])[ram] - fitting.claims[ram]
+        placement = _placement(job, site, fitting, _with_extras(site, fitting.sized, spare))
+        victims += [
+            Victim(id=instance, model=holder.model, park=False)
+            for instance, holder in job.ledger.yielding.items()
+        ]
+    else:
+        wakes, placement = offer.action.resident.id, offer.action.resident.placement
+    victims.sort(key=lambda victim: (victim.park, victim.id))
+    return Plan(placement=placement, victims=tuple(victims), wakes=wakes, cost=offer.cost)
+
+
+def degradation(job: Job, offer: Offer) -> int:
+    """0 for the full shape, 1 for a smaller context, 2 for weights in RAM that a GPU could hold."""
+    if isinstance(offer.action, Start):
+        return _degradation(job, offer.action.site, offer.action.fitting.sized.launch)
+    placement = offer.action.resident.placement
+    return 2 if placement.offloaded else placement.degraded
+
+
+def _degradation(job: Job, site: Site, launch: Launch) -> int:
+    slowed = site.offload is not None if uses_gpu(launch) else bool(job.gpu_hosts)
+    return 2 if slowed else launch.context < site.sizer.full_context
+
+
+def _with_extras(site: Site, lean: Sized, spare_bytes: int) -> Sized:
+    """Repacking and a prompt cache come out of plentiful RAM. Nobody is evicted for them."""
+    sizer, launch = site.sizer, lean.launch
+    if sizer.engine is Engine.VLLM:
+        return lean
+    if site.hosts[0].ram.pool.limit_bytes is not None:
+        spare_bytes //= UNDER_A_LIMIT
+    sized = lean
+    if sizer.rules.repack is None and len(site.hosts) == 1:
+        repacked = sizer.size_launch(replace(launch, repack=True))
+        if 0 < (repacked.host_bytes - lean.host_bytes) * SPARE_PER_REPACKED_BYTE <= spare_bytes:
+            sized = repacked
+    caches = sizer.engine is Engine.LLAMA_CPP and not sizer.shape.encoder
+    if caches and sizer.rules.prompt_cache_bytes is None:
+        kv_bytes = lean.footprint.host.kv + sum([usage.kv for usage in lean.footprint.gpus])
+        most = min(spare_bytes // SPARE_PER_CACHE_BYTE, max(4 * kv_bytes, PROMPT_CACHE_SIZES[-1]))
+        if size := next((size for size in PROMPT_CACHE_SIZES if size <= most), 0):
+            sized = sizer.size_launch(replace(sized.launch, prompt_cache_bytes=size))
+    return sized
+
+
+def _placement(job: Job, site: Site, fitting: Fitting, sized: Sized) -> Placement:
+    claims = dict(fitting.claims)
+    claims[site.hosts[0].ram] += sized.host_bytes - fitting.sized.host_bytes
+
+    def part(books: Books) -> Part:
+        gpus = tuple([gpu.key for a, gpu in fitting.devices if gpu and a.books is books])
+        own = {a.pool.key: size for a, size in claims.items() if a.books is books}
+        parks = job.policy.parking and len(site.hosts) == 1
+        parked = _parked_claims(site, sized, gpus) if parks else None
+        return Part(node=books.node.name, gpus=gpus, claims=own, parked_claims=parked)
+
+    launch = sized.launch
+    start_s, wake_s, park_s = times(site.sizer, launch, len(site.hosts))
+    return Placement(
+        model=job.request.model,
+        launch=launch,
+        parts=tuple([part(books) for books in site.hosts]),
+        offloaded=site.offload is not None and uses_gpu(launch),
+        degraded=_degradation(job, site, launch) > 0,
+        start_s=start_s,
+        wake_s=wake_s,
+        park_s=park_s,
+    )
+
+
+def _parked_claims(site: Site, sized: Sized, gpus: tuple[str, ...]) -> dict[str, int] | None:
+    node, footprint = site.hosts[0].node, sized.footprint
+    abilities = node.engines[site.sizer.engine]
+    if not (abilities.parks_on_gpu and not node.unified if gpus else abilities.parks_on_cpu):
+        return None
+    host_bytes = sized.host_bytes - footprint.mapped_bytes
+    if site.sizer.engine is Engine.VLLM:
+        host_bytes += sum([usage.weights for usage in footprint.gpus])
+    else:
+        host_bytes -= footprint.host.compute
+    gpu_bytes = tuple([usage.overhead for usage in footprint.gpus])
+    if seen := site.sizer.measured.get(sized.launch):
+        host_bytes = host_bytes if seen.parked_host_bytes is None else seen.parked_host_bytes
+        gpu_bytes = seen.parked_gpu_bytes or gpu_bytes
+    return {RAM: host_bytes, **dict(zip(gpus, gpu_bytes, strict=False))}

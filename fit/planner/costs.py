@@ -1,0 +1,71 @@
+"""Every choice in one unit: expected seconds of users' waiting."""
+
+from math import exp, inf
+
+from fit.launch import Launch
+from fit.request import FitPolicy, FitRequest
+from fit.shape import ModelShape
+from fit.snapshot import Resident
+from fit.speed import DOWNLOAD, Machine, pace
+
+TYPICAL_INPUT_TOKENS = 512
+TYPICAL_OUTPUT_TOKENS = 128
+FOLLOW_UPS = 2
+"""Requests expected after a first one, for a model whose rate is not yet known."""
+JUST_USED_RETURNS = 0.5
+"""Returns expected of a model that was used a moment ago, beyond what its rate predicts."""
+LONG_PROMPT_SHARE = 0.25
+"""The share of requests taken to be spread evenly over the whole context band."""
+EXTRA_DEVICE_SHARE = 0.05
+"""What each further device adds to a request's time, in hops and in contention."""
+LEAST_VICTIM_S = 0.001
+"""No victim is free, so the cheapest set never holds one that could be spared."""
+SHORT_WAIT_S = 10.0
+"""A wait for a busy or protected resident that is never a reason to degrade a launch."""
+
+
+def eviction_costs(resident: Resident, policy: FitPolicy) -> tuple[float, float]:
+    """What a resident's own users lose if it is stopped, and if it is parked (inf if it cannot)."""
+    placement = resident.placement
+    horizon_s = policy.horizon_s
+    returns = horizon_s * (
+        resident.requests_per_s + JUST_USED_RETURNS / (resident.idle_s + horizon_s)
+    )
+    # A prompt cache is lost once, however often the model returns.
+    cache_s = resident.cache_s * returns / (1 + returns)
+    stop_s = LEAST_VICTIM_S + returns * placement.start_s + cache_s
+    if resident.parked:
+        return max(LEAST_VICTIM_S, stop_s - returns * placement.wake_s), inf
+    parts = placement.parts
+    if not policy.parking or len(parts) > 1 or parts[0].parked_claims is None:
+        return stop_s, inf
+    # Parking on a GPU drops the KV cache; on a CPU the cache stays where it is.
+    return stop_s, LEAST_VICTIM_S + returns * placement.wake_s + (cache_s if parts[0].gpus else 0)
+
+
+class Prices:
+    """What the requested model's own users pay."""
+
+    def __init__(self, request: FitRequest, policy: FitPolicy) -> None:
+        self._on_disk = request.on_disk
+        self.waiters = max(1, request.waiters)
+        self.demand = self.waiters + FOLLOW_UPS + request.requests_per_s * policy.horizon_s
+
+    def fetch_s(self, shape: ModelShape, node: str) -> float:
+        if self._on_disk is None or node in self._on_disk:
+            return 0.0
+        return self.waiters * DOWNLOAD.seconds(shape.weight_bytes)
+
+    def slowdown_s(self, request_s: float, fastest_s: float, devices: int, replicas: int) -> float:
+        """A device shared with `replicas` of the same model gives each a part of its time."""
+        sharing = 1 + replicas + EXTRA_DEVICE_SHARE * max(0, devices - 1)
+        return self.demand * (max(request_s, fastest_s) * sharing - fastest_s)
+
+    def context_s(self, context: float, full_context: int, start_s: float) -> float:
+        too_long = LONG_PROMPT_SHARE * max(0.0, 1 - context / full_context)
+        return start_s * (1 - exp(-self.demand * too_long))
+
+
+def typical_request_s(shape: ModelShape, launch: Launch, machine: Machine) -> float:
+    output_tokens = 0 if shape.encoder else TYPICAL_OUTPUT_TOKENS
+    return pace(shape, launch, machine).request_s(TYPICAL_INPUT_TOKENS, output_tokens)

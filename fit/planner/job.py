@@ -1,0 +1,89 @@
+"""One request against one ledger: which engine would run it on each node, and at what prices."""
+
+from typing import NamedTuple
+
+from fit.launch import Engine
+from fit.planner.costs import Prices, typical_request_s
+from fit.planner.ledger import Books, Ledger
+from fit.planner.sizing import Frame, Sizer
+from fit.request import FitPolicy, FitRequest
+from fit.snapshot import Abilities
+from fit.speed import Machine, machine_of
+
+ON_CPU = Frame(0)
+ONE_GPU = Frame(1)
+
+
+class Host(NamedTuple):
+    """A node, with the engine that would run the model there."""
+
+    books: Books
+    sizer: Sizer
+    abilities: Abilities
+
+
+def engines_to_try(request: FitRequest, *, gpu: bool) -> list[Engine]:
+    """In order of preference. A node uses the first that it has, whether or not that one fits."""
+    if request.rules.engine is not None:
+        engines = [request.rules.engine]
+    else:
+        engines = [Engine.VLLM, Engine.LLAMA_CPP] if gpu else [Engine.LLAMA_CPP, Engine.VLLM]
+    return [engine for engine in engines if engine in request.shapes]
+
+
+class Job:
+    def __init__(self, ledger: Ledger, request: FitRequest, policy: FitPolicy) -> None:
+        self.ledger = ledger
+        self.request = request
+        self.policy = policy
+        self.prices = Prices(request, policy)
+        self.sizers = {engine: Sizer(engine, request) for engine in request.shapes}
+        device = request.rules.device
+        any_gpu = any(books.gpus for books in ledger.books)
+        self.wants_gpu = device == "gpu" or (device != "cpu" and any_gpu)
+        self.gpu_hosts = self._hosts(gpu=True) if self.wants_gpu else []
+        self.cpu_hosts = self._hosts(gpu=False) if device == "any" or not self.wants_gpu else []
+        self._request_s: dict[tuple[Engine, Frame, Machine], float] = {}
+        self._fastest_s: dict[Engine, float] = {}
+
+    def _hosts(self, *, gpu: bool) -> list[Host]:
+        frame = ONE_GPU if gpu else ON_CPU
+        sizers = [self.sizers[engine] for engine in engines_to_try(self.request, gpu=gpu)]
+        sizers = [
+            sizer
+            for sizer in sizers
+            if self.request.min_context <= sizer.full_context and not sizer.problem(frame)
+        ]
+        hosts = []
+        for books in self.ledger.books:
+            for sizer in sizers if books.gpus or not gpu else ():
+                abilities = books.node.engines.get(sizer.engine)
+                if abilities and (abilities.gpu if gpu else abilities.cpu):
+                    hosts.append(Host(books, sizer, abilities))
+                    break
+        return hosts
+
+    def has_files(self, books: Books) -> bool:
+        return self.request.nodes is None or books.node.name in self.request.nodes
+
+    def request_s(self, sizer: Sizer, frame: Frame, machine: Machine) -> float:
+        """A typical request with nothing offloaded."""
+        key = (sizer.engine, frame, machine)
+        if (seconds := self._request_s.get(key)) is None:
+            launch = sizer.size(sizer.whole_step(0, frame), frame).launch
+            seconds = self._request_s[key] = typical_request_s(sizer.shape, launch, machine)
+        return seconds
+
+    def fastest_s(self, sizer: Sizer) -> float:
+        """A typical request on the fastest device on offer. Slowdowns are counted from it."""
+        if sizer.engine not in self._fastest_s:
+            frame = ONE_GPU if self.gpu_hosts else ON_CPU
+            machines = {
+                machine_of(books.node, [gpu])
+                for books, _, _ in self.gpu_hosts
+                for gpu in {gpu.bandwidth_bytes_s: gpu for gpu in books.node.gpus}.values()
+            } or {machine_of(books.node) for books, _, _ in self.cpu_hosts}
+            self._fastest_s[sizer.engine] = min(
+                [self.request_s(sizer, frame, machine) for machine in machines], default=0.0
+            )
+        return self._fastest_s[sizer.engine]

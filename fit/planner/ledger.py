@@ -1,0 +1,180 @@
+"""The snapshot as accounts: each pool's room, who holds the rest, and the price of moving them."""
+
+from math import inf
+from operator import attrgetter
+from typing import Final, NamedTuple
+
+from fit.plan import Hold
+from fit.planner.costs import SHORT_WAIT_S, eviction_costs
+from fit.request import FitPolicy, FitRequest
+from fit.room import capacity_bytes, held_bytes, room_bytes
+from fit.snapshot import RAM, NodeView, Pool, Resident, Snapshot
+
+# An outlook says who is imagined gone. Each indexes `Account.rooms`.
+NOW: Final = 0
+EVICTING: Final = 1
+"""Every allowed victim."""
+PATIENT: Final = 2
+"""Those, and the residents whose protection will soon end."""
+EMPTIED: Final = 3
+"""Every resident."""
+BARE: Final = 4
+"""Every resident and every other program."""
+BARE_BUT_FIXED: Final = 5
+"""Everything but the residents that may never be moved for this request."""
+
+NO_ROOM: Final = -(2**60)
+IMMOVABLE_S: Final = 1e9
+"""The price of a resident that may not be moved, so that a refusal names as few as it can."""
+
+
+class Holder:
+    """One instance, with its memory on every node that it spans."""
+
+    __slots__ = ("books", "frees", "hold", "model", "outlook", "park_s", "resident", "stop_s")
+
+    def __init__(
+        self, books: "Books", resident: Resident, request: FitRequest, policy: FitPolicy
+    ) -> None:
+        self.books = books
+        self.resident = resident
+        self.model = resident.placement.model
+        self.frees: dict[Account, int] = {}
+        self.hold = hold = _hold(resident, request)
+        self.outlook = EVICTING if hold is None else PATIENT if hold == "protected" else EMPTIED
+        """The first outlook in which it is gone."""
+        self.stop_s, self.park_s = eviction_costs(resident, policy)
+        if self.outlook == EMPTIED:
+            self.stop_s, self.park_s = IMMOVABLE_S, inf
+
+    def wait_s(self, outlook: int) -> float:
+        """Until it can be moved. The patient outlooks do not count a short wait."""
+        resident = self.resident
+        wait_s = resident.drain_s + (resident.protected_s if resident.protected else 0.0)
+        return wait_s if outlook < PATIENT or wait_s > SHORT_WAIT_S else 0.0
+
+    def parked_frees(self) -> dict["Account", int]:
+        """What parking frees: negative in RAM that takes in the weights."""
+        claims = self.resident.placement.parts[0].parked_claims or {}
+        frees = {a: held - claims.get(a.pool.key, 0) for a, held in self.frees.items()}
+        frees.setdefault(self.books.ram, -claims.get(RAM, 0))
+        return frees
+
+
+def _hold(resident: Resident, request: FitRequest) -> Hold | None:
+    if resident.pinned:
+        return "pinned"
+    if resident.placement.model == request.model:
+        return "protected" if resident.parked and resident.protected else "replica"
+    if resident.priority > request.rules.priority:
+        return "priority"
+    if not request.may_evict:
+        return "no_eviction"
+    return "protected" if resident.protected else None
+
+
+class Account:
+    """One pool. `rooms` counts the instances that give way as gone in every outlook."""
+
+    def __init__(self, books: "Books", pool: Pool) -> None:
+        self.books = books
+        self.pool = pool
+        self.known = pool.free_bytes is not None
+        self.holdings: list[tuple[int, int]] = []
+        self.holders: list[Holder] = []
+        self.yielded = 0
+        self.replicas = 0
+        self.requests_per_s = 0.0
+        self.rooms: tuple[int, ...] = ()
+
+    def close(self, policy: FitPolicy) -> None:
+        freed = [0, 0, 0, 0]
+        for holder in self.holders:
+            freed[holder.outlook] += holder.frees[self]
+            self.requests_per_s += holder.resident.requests_per_s
+        bare = capacity_bytes(self.pool, policy)
+        room = room_bytes(self.pool, self.holdings, policy)
+        now = NO_ROOM if room is None else room + self.yielded
+        evicting = now + freed[EVICTING]
+        patient = evicting + freed[PATIENT]
+        self.rooms = (now, evicting, patient, patient + freed[EMPTIED], bare, bare - freed[EMPTIED])
+
+
+class Device(NamedTuple):
+    """Where a launch can put layers. On unified memory, or with no GPU, the account is RAM."""
+
+    account: Account
+    gpu: Pool | None
+
+
+class Books:
+    """One node's accounts."""
+
+    __slots__ = ("accounts", "gpus", "node", "ram")
+
+    def __init__(self, node: NodeView) -> None:
+        self.node = node
+        self.ram = Account(self, node.ram)
+        self.accounts = {RAM: self.ram}
+        self.gpus: list[Device] = []
+        for gpu in sorted(node.gpus, key=lambda gpu: (gpu.index or 0, gpu.key)):
+            if not node.unified:
+                self.accounts[gpu.key] = Account(self, gpu)
+            self.gpus.append(Device(self.accounts.get(gpu.key, self.ram), gpu))
+
+
+class Ledger:
+    """Nodes are in order of name and holders in order of id, whatever the snapshot's order."""
+
+    def __init__(self, snapshot: Snapshot, request: FitRequest, policy: FitPolicy) -> None:
+        self.books = [Books(node) for node in sorted(snapshot.nodes, key=attrgetter("name"))]
+        self.holders: dict[str, Holder] = {}
+        self.yielding: dict[str, Holder] = {}
+        """The model's own instances that a new one displaces: `replaces`, and those parked."""
+        for books in self.books:
+            for resident in sorted(books.node.residents, key=attrgetter("id")):
+                self._enter(books, resident, request, policy)
+        for books in self.books:
+            for account in books.accounts.values():
+                account.close(policy)
+        self.any_protected = any(holder.outlook == PATIENT for holder in self.holders.values())
+
+    def _enter(
+        self, books: Books, resident: Resident, request: FitRequest, policy: FitPolicy
+    ) -> None:
+        own = resident.placement.model == request.model
+        yields = own and _gives_way(resident, request)
+        group = self.yielding if yields else self.holders
+        holder = Holder(books, resident, request, policy)
+        if yields:
+            # The new instance takes over its demand, so only its prompt cache is lost.
+            holder.stop_s = resident.cache_s
+        if (earlier := group.get(resident.id)) is not None:
+            holder = _merged(earlier, holder)
+        group[resident.id] = holder
+        for key, claim in resident.claims.items():
+            if (account := books.accounts.get(key)) is None:
+                continue
+            seen = resident.seen.get(key, 0)
+            account.holdings.append((claim, seen))
+            holder.frees[account] = held = held_bytes(account.pool, claim, seen)
+            if yields:
+                account.yielded += held
+            else:
+                account.holders.append(holder)
+                account.replicas += own
+
+
+def _gives_way(resident: Resident, request: FitRequest) -> bool:
+    if resident.id == request.replaces:
+        return True
+    only_the_replaced = request.replaces is not None and not request.may_evict
+    return resident.parked and not resident.protected and not only_the_replaced
+
+
+def _merged(holder: Holder, share: Holder) -> Holder:
+    """An instance on several nodes is as hard to move as its hardest share."""
+    if (share.outlook, share.stop_s) > (holder.outlook, holder.stop_s):
+        holder.resident, holder.hold = share.resident, share.hold
+        holder.outlook, holder.stop_s = share.outlook, share.stop_s
+    return holder

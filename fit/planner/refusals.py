@@ -1,0 +1,229 @@
+"""Why there is no plan: the obstacle or the blockers, the figures, and a setting that would fit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import floor
+from typing import Any
+
+from fit.launch import Engine
+from fit.plan import Obstacle, Refusal, RefusalKind, ShapeKind, Shortfall, Suggestion
+from fit.planner import prospects
+from fit.planner.job import ON_CPU, ONE_GPU, Job, engines_to_try
+from fit.planner.ledger import BARE, EMPTIED, EVICTING, Holder
+from fit.planner.search import Offer, Start, fits, search
+from fit.planner.site import Site
+from fit.planner.sizing import CONTEXT_STEP
+from fit.planner.victims import Need
+
+CANDIDATES_SHOWN = 6
+LEAST_USEFUL_CONTEXT = 2 * CONTEXT_STEP
+_WHOLE = (prospects.on_one_gpu, prospects.on_several_gpus, prospects.on_cpu)
+
+
+def wait_for(job: Job, offer: Offer) -> Refusal:
+    """`offer` needs residents that are protected for the moment."""
+    return replace(_blocked(job, offer, _blockers(offer)), transient=True)
+
+
+def refuse(job: Job) -> Refusal:
+    hosts = job.gpu_hosts + job.cpu_hosts
+    if not any(job.has_files(host.books) for host in hosts):
+        obstacle, detail = _obstacle(job)
+        return Refusal(
+            model=job.request.model,
+            kind="unknown" if obstacle == "no_nodes" else "never",
+            need_bytes=min([shape.weight_bytes for shape in job.request.shapes.values()] or [0]),
+            room_bytes=0,
+            obstacle=obstacle,
+            detail=detail,
+            suggestion=_suggest(job) if obstacle in ("no_gpu", "cpu_only_build") else None,
+        )
+    if offers := search(job, EMPTIED):
+        # With no blocker in the offer, it is an offload, refused because it could fit whole.
+        blockers = _blockers(offers[0])
+        fixed = [h for h in job.ledger.holders.values() if h.outlook == EMPTIED]
+        refusal = _blocked(job, offers[0] if blockers else None, blockers or fixed)
+    elif unread := _unread_nodes(job):
+        refusal = _short(job, "unknown", _shortfalls(job, EVICTING))
+        return replace(refusal, obstacle="probe_failed", detail=", ".join(unread))
+    else:
+        refusal = _short(job, "never", _shortfalls(job, EMPTIED))
+    return replace(refusal, suggestion=_suggest(job))
+
+
+def _blockers(offer: Offer) -> list[Holder]:
+    return [move.holder for move in offer.clearing.moves if move.holder.hold]
+
+
+def _blocked(job: Job, offer: Offer | None, blockers: Sequence[Holder]) -> Refusal:
+    if offer is None:
+        candidates = _shortfalls(job, EVICTING)
+    elif isinstance(offer.action, Start):
+        site, fitting = offer.action
+        candidates = [_tightest(site.kind, fitting.sized.launch.context, offer.needs, EVICTING)]
+    else:
+        context = offer.action.resident.placement.launch.context
+        candidates = [_tightest("wake", context, offer.needs, EVICTING)]
+    holds = dict(sorted({(holder.model, holder.hold) for holder in blockers if holder.hold}))
+    refusal = _short(job, "blocked", candidates)
+    return replace(refusal, blockers=tuple(holds), holds=tuple(holds.values()))
+
+
+def _short(job: Job, kind: RefusalKind, candidates: Sequence[Shortfall]) -> Refusal:
+    return Refusal(
+        model=job.request.model,
+        kind=kind,
+        need_bytes=candidates[0].need_bytes,
+        room_bytes=candidates[0].room_bytes,
+        candidates=tuple(candidates[:CANDIDATES_SHOWN]),
+    )
+
+
+def _tightest(kind: ShapeKind, context: int, needs: Sequence[Need], outlook: int) -> Shortfall:
+    def room_bytes(need: Need) -> int:
+        return sum([max(0, account.rooms[outlook]) for account in need.accounts])
+
+    need = max(needs, key=lambda need: need.size_bytes - room_bytes(need))
+    return Shortfall(
+        shape=kind,
+        pools=tuple([(account.books.node.name, account.pool.key) for account in need.accounts]),
+        context=context,
+        need_bytes=need.size_bytes,
+        room_bytes=room_bytes(need),
+    )
+
+
+def _shortfalls(job: Job, outlook: int) -> list[Shortfall]:
+    """The closest miss of a whole launch comes first, then the closest of each other shape."""
+    misses = []
+    for site in _widest_sites(job, outlook):
+        grade = site.grades - 1
+        if site.offload is not None:
+            grade = min(grade, site.first_grade(site.rooms(outlook)))
+        miss = _tightest(site.kind, site.step(grade).context, site.needs(grade), outlook)
+        if miss.need_bytes <= miss.room_bytes and site.frame.stages > 1:
+            # The pooled room is enough, but each device leaves part of a layer unused.
+            waste = len(site.devices) * miss.need_bytes // site.step(grade).layers
+            miss = replace(miss, need_bytes=miss.need_bytes + waste)
+        misses.append((site.offload is not None, miss))
+    misses.sort(key=lambda m: (m[0], (m[1].need_bytes <= m[1].room_bytes), _gap(m[1])))
+    firsts = {miss.shape: miss for _, miss in reversed(misses)}
+    ordered = [miss for _, miss in misses if miss is firsts[miss.shape]]
+    return ordered + [miss for _, miss in misses if miss is not firsts[miss.shape]]
+
+
+def _gap(miss: Shortfall) -> int:
+    return miss.need_bytes - miss.room_bytes
+
+
+def _widest_sites(job: Job, outlook: int) -> Iterator[Site]:
+    """Each shape's best chance on the nodes with the most room."""
+    gpu_hosts = [host for host in job.gpu_hosts if job.has_files(host.books)]
+    gpu_hosts.sort(key=lambda host: -sum([max(0, a.rooms[outlook]) for a, _ in host.books.gpus]))
+    for host in gpu_hosts[:CANDIDATES_SHOWN]:
+        roomiest = max(host.books.gpus, key=lambda device: device.account.rooms[outlook])
+        yield Site(host.sizer, [host.books], [roomiest], ONE_GPU)
+        devices = prospects.joinable(host, outlook) or [roomiest]
+        for frame in prospects.frames(host.sizer, len(devices))[-1:] if devices[1:] else ():
+            yield Site(host.sizer, [host.books], devices, frame)
+        if job.request.rules.offload != "never" and prospects.can_offload(host):
+            yield from list(prospects.offload_sites(host, devices))[:1]
+    cpu_hosts = [host for host in job.cpu_hosts if job.has_files(host.books)]
+    cpu_hosts.sort(key=lambda host: -host.books.ram.rooms[outlook])
+    for host in cpu_hosts[:CANDIDATES_SHOWN]:
+        yield Site(host.sizer, [host.books], [], ON_CPU)
+    for family in (prospects.across_gpu_nodes, prospects.across_cpu_nodes):
+        for prospect in list(family(job, outlook))[-1:]:
+            yield from list(prospect.sites())[-1:]
+
+
+def _unread_nodes(job: Job) -> list[str]:
+    """The nodes with a failed probe, unless the model is too large even for bare hardware."""
+    unread = {
+        account: None
+        for hosts, gpus in ((job.gpu_hosts, True), (job.cpu_hosts, False))
+        for books, _, _ in hosts
+        for account in (books.accounts.values() if gpus else [books.ram])
+        if not account.known and job.has_files(books)
+    }
+    families = [*_WHOLE, prospects.across_gpu_nodes, prospects.across_cpu_nodes]
+    if job.request.rules.offload != "never":
+        families.append(prospects.offloaded)
+    if unread and (any(a.pool.total_bytes == 0 for a in unread) or fits(job, BARE, *families)):
+        return sorted({account.books.node.name for account in unread})
+    return []
+
+
+def _obstacle(job: Job) -> tuple[Obstacle, str]:
+    request, nodes = job.request, [books.node for books in job.ledger.books]
+    if not nodes:
+        return "no_nodes", ""
+    if job.gpu_hosts or job.cpu_hosts:
+        return "no_files", ""
+    if job.wants_gpu and request.rules.device != "any":
+        nodes = [node for node in nodes if node.gpus]
+    if not nodes:
+        return "no_gpu", ""
+    wanted = engines_to_try(request, gpu=job.wants_gpu)
+    present = [engine for engine in wanted if any(engine in node.engines for node in nodes)]
+    if not present:
+        return "no_engine", " or ".join(wanted or [request.rules.engine or Engine.LLAMA_CPP])
+    sizers = [job.sizers[engine] for engine in present]
+    if all(request.min_context > sizer.full_context for sizer in sizers):
+        return "prompt_too_long", f"{request.min_context} > {sizers[0].full_context}"
+    problems = [sizer.problem(ONE_GPU if job.wants_gpu else ON_CPU) for sizer in sizers]
+    if all(problems):
+        return "bad_launch", problems[0] or ""
+    able = [engine for engine, problem in zip(present, problems, strict=True) if not problem]
+    return "cpu_only_build" if job.wants_gpu else "gpu_only_build", " and ".join(able)
+
+
+def _suggest(job: Job) -> Suggestion | None:
+    """Changes are tried from the mildest to the most drastic."""
+    request, rules = job.request, job.request.rules
+
+    def varied(**changes: Any) -> Job:
+        return Job(job.ledger, replace(request, rules=replace(rules, **changes)), job.policy)
+
+    def launched(other: Job) -> Start | None:
+        starts = [o.action for o in search(other, EVICTING) if isinstance(o.action, Start)]
+        return max(starts, key=lambda start: start.fitting.sized.launch.context, default=None)
+
+    least = min([sizer.least_context for sizer in job.sizers.values()])
+    if max(LEAST_USEFUL_CONTEXT, request.min_context) < least:
+        shorter = varied(context_min=LEAST_USEFUL_CONTEXT, context_max=least, offload="never")
+        if start := launched(shorter):
+            return Suggestion(key="context", value=start.fitting.sized.launch.context)
+    if rules.kv_type in ("f16", "bf16"):
+        on_vllm = any(host.sizer.engine is Engine.VLLM for host in job.gpu_hosts)
+        kv_type = "fp8" if on_vllm else "q8_0"
+        if fits(varied(kv_type=kv_type), EVICTING, *_WHOLE):
+            return Suggestion(key="kv_type", value=kv_type)
+    if rules.offload != "eager" and fits(job, EVICTING, prospects.offloaded):
+        value = "auto" if launched(varied(offload="auto")) else "eager"
+        return Suggestion(key="offload", value=value)
+    if rules.offload != "never":
+        if (context := _context_with_offload(job, least)) is not None:
+            return Suggestion(key="context", value=context)
+        if start := launched(varied(min_gpu_share=0.0)):
+            share = start.site.sizer.gpu_share(start.fitting.sized.launch)
+            return Suggestion(key="min_gpu_share", value=floor(share * 100) / 100)
+    if not job.policy.split_across_nodes and len(job.ledger.books) > 1:
+        trusting = Job(job.ledger, request, replace(job.policy, split_across_nodes=True))
+        if launched(trusting):
+            return Suggestion(key="policy.trusted_network", value="<your network>")
+    if job.wants_gpu and fits(varied(device="any"), EVICTING, prospects.on_cpu):
+        return Suggestion(key="device", value="any")
+    return None
+
+
+def _context_with_offload(job: Job, least: int) -> int | None:
+    """Halving, because a long context's KV cache can crowd out the least share of weights."""
+    request = job.request
+    context = least // 2 // CONTEXT_STEP * CONTEXT_STEP
+    while context >= max(4 * LEAST_USEFUL_CONTEXT, request.min_context):
+        rules = replace(request.rules, context_min=context, context_max=context)
+        if search(Job(job.ledger, replace(request, rules=rules), job.policy), EVICTING):
+            return context
+        context = context // 2 // CONTEXT_STEP * CONTEXT_STEP
+    return None

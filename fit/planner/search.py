@@ -1,0 +1,226 @@
+"""Follows the prospects up, finds each site's victims, and keeps what is cheapest."""
+
+from collections.abc import Iterator, Sequence
+from math import inf
+from operator import attrgetter
+from typing import NamedTuple
+
+from fit.launch import Engine, Launch
+from fit.plan import Cost
+from fit.planner import prospects
+from fit.planner.costs import typical_request_s
+from fit.planner.job import Job
+from fit.planner.ledger import BARE, BARE_BUT_FIXED, EMPTIED, NOW, PATIENT, Account, Holder
+from fit.planner.prospects import Family
+from fit.planner.site import Fitting, Site
+from fit.planner.sizing import Sizer
+from fit.planner.timing import times
+from fit.planner.victims import Clearing, Need, clear
+from fit.speed import Machine, machine_of
+
+DEVICES_PRICED = 8
+NODES_PRICED = 2
+"""How many of a shape's best-ranked prospects are priced in full, not counting dead ends."""
+
+
+class Start(NamedTuple):
+    site: Site
+    fitting: Fitting
+
+
+class Offer(NamedTuple):
+    cost: Cost
+    total_s: float
+    clearing: Clearing
+    action: Start | Holder
+    """A new instance, or the parked one to wake."""
+    needs: Sequence[Need]
+
+
+def search(job: Job, outlook: int) -> list[Offer]:
+    """The offers whose victims are gone in `outlook`, cheapest first."""
+    return _Search(job, outlook).run()
+
+
+def fits(job: Job, outlook: int, *families: Family) -> bool:
+    return any(
+        site.best(site.rooms(outlook))
+        for family in families
+        for prospect in family(job, outlook)
+        for site in prospect.sites()
+    )
+
+
+class _Search:
+    def __init__(self, job: Job, outlook: int) -> None:
+        self._job = job
+        self._outlook = outlook
+        self._offers: list[Offer] = []
+        self._best_s = inf
+        yielding = job.ledger.yielding.values()
+        self._yielded_s = sum([holder.stop_s for holder in yielding])
+        self._yielding_s = max([holder.resident.drain_s for holder in yielding], default=0.0)
+
+    def run(self) -> list[Offer]:
+        job = self._job
+        for holder in job.ledger.yielding.values():
+            if holder.resident.parked and job.request.replaces is None:
+                self._wake(holder)
+        if job.gpu_hosts:
+            whole = (prospects.on_one_gpu, prospects.on_several_gpus)
+            found = self._follow(whole[0], DEVICES_PRICED)
+            if self._may_improve():
+                found |= self._follow(whole[1], NODES_PRICED)
+            too_large = not found and self._never_whole(*whole)
+            offload = job.request.rules.offload
+            if (offload == "eager" and self._may_improve()) or (offload == "auto" and too_large):
+                self._follow(prospects.offloaded, NODES_PRICED)
+            if too_large:
+                self._follow(prospects.across_gpu_nodes, NODES_PRICED)
+        if job.cpu_hosts:
+            found = self._follow(prospects.on_cpu, DEVICES_PRICED)
+            if not found and job.policy.split_across_nodes and self._never_whole(prospects.on_cpu):
+                self._follow(prospects.across_cpu_nodes, NODES_PRICED)
+        # Rounding keeps the order of ties, which is that of the prospects' ranks.
+        return sorted(self._offers, key=lambda offer: round(offer.total_s, 9))
+
+    def _may_improve(self) -> bool:
+        """False once an offer costs nothing but its load."""
+        return not any(offer.total_s == offer.cost.load_s for offer in self._offers)
+
+    def _never_whole(self, *whole: Family) -> bool:
+        """Waiting cannot make it fit whole, and pins or priorities alone are not the reason.
+
+        Whether they are is judged without other programs' memory. Judged by free memory, it
+        would turn an offload into a refusal when some of that memory came back.
+        """
+        job = self._job
+        if self._outlook == EMPTIED:
+            return True
+        if self._outlook < PATIENT and job.ledger.any_protected and fits(job, PATIENT, *whole):
+            return False
+        return not fits(job, BARE, *whole) or fits(job, BARE_BUT_FIXED, *whole)
+
+    def _follow(self, family: Family, most: int) -> bool:
+        """True if the shape fits anywhere, even at a cost that rules it out."""
+        found = 0
+        for prospect in sorted(family(self._job, self._outlook), key=attrgetter("rank")):
+            found += sum(map(self._price, prospect.sites())) > 0
+            if found == most:
+                break
+        return found > 0
+
+    def _price(self, site: Site) -> bool:
+        reach = site.rooms(self._outlook)
+        top = site.first_grade(reach)
+        if top == site.grades:
+            return False
+        floor_s = self._cost(site, site.even(top).launch, Clearing()).total_s
+        if floor_s > self._best_s and site.frame.stages > 1:
+            return True
+        tried: set[Launch] = set()
+        for grade in sorted({top, site.grades - 1}):
+            for fitting, clearing in self._fittings(site, grade, floor_s):
+                if fitting.sized.launch not in tried:
+                    tried.add(fitting.sized.launch)
+                    cost = self._cost(site, fitting.sized.launch, clearing)
+                    self._offer(cost, clearing, Start(site, fitting), fitting.needs())
+                if not clearing.moves:
+                    return True
+        return bool(tried) or site.best(reach) is not None
+
+    def _fittings(
+        self, site: Site, grade: int, floor_s: float
+    ) -> Iterator[tuple[Fitting, Clearing]]:
+        """The cheapest victims for a grade, and the best launch in the room that they leave."""
+        outlook, waiters = self._outlook, self._job.prices.waiters
+        needs = site.needs(grade)
+        pooled = site.frame.stages > 1
+        clearing = clear(needs, outlook, waiters, self._best_s - floor_s if pooled else inf)
+        fitting = site.best(clearing.rooms(site.accounts)) if clearing else None
+        if clearing and fitting:
+            if clearing.moves and (pooled or fitting.grade != grade):
+                clearing = clear(fitting.needs(), outlook, waiters) or clearing
+            yield fitting, clearing
+        if clearing and pooled and (fitting is None or fitting.grade > grade):
+            yield from self._with_slack(site, grade, needs)
+
+    def _with_slack(
+        self, site: Site, grade: int, needs: list[Need]
+    ) -> Iterator[tuple[Fitting, Clearing]]:
+        """Pooled room that whole layers could not fill: ask for more, and at last for all."""
+        outlook, waiters = self._outlook, self._job.prices.waiters
+        devices, size = needs[0]
+        size += len(devices) * size // site.step(grade).layers
+        roomier = clear([Need(devices, size), *needs[1:]], outlook, waiters)
+        fitting = site.best(roomier.rooms(site.accounts)) if roomier else None
+        if fitting is None or fitting.grade > grade:
+            fitting = site.best(site.rooms(outlook))
+        if fitting and (clearing := clear(fitting.needs(), outlook, waiters)):
+            yield fitting, clearing
+
+    def _cost(self, site: Site, launch: Launch, clearing: Clearing) -> Cost:
+        sizer, prices = site.sizer, self._job.prices
+        start_s = times(sizer, launch, len(site.hosts)).start_s
+        accounts = [device.account for device in site.devices] or [site.hosts[0].ram]
+        readers = site.hosts if sizer.engine is Engine.VLLM else site.hosts[:1]
+        drain_s = self._yielding_s
+        for account, gpu in site.devices:
+            drain_s = max(drain_s, account.books.node.starting_s.get(gpu.key, 0) if gpu else 0)
+        return Cost(
+            fetch_s=max([prices.fetch_s(sizer.shape, books.node.name) for books in readers]),
+            drain_s=max(clearing.drain_s, prices.waiters * drain_s),
+            load_s=prices.waiters * start_s,
+            slowdown_s=self._slowdown_s(sizer, launch, site.machine(), accounts),
+            context_s=prices.context_s(launch.context, sizer.full_context, start_s),
+            victims_s=clearing.victims_s + self._yielded_s,
+        )
+
+    def _slowdown_s(
+        self, sizer: Sizer, launch: Launch, machine: Machine, accounts: Sequence[Account]
+    ) -> float:
+        return self._job.prices.slowdown_s(
+            typical_request_s(sizer.shape, launch, machine),
+            self._job.fastest_s(sizer),
+            len(accounts),
+            max([account.replicas for account in accounts]),
+        )
+
+    def _wake(self, holder: Holder) -> None:
+        job, prices = self._job, self._job.prices
+        placement = holder.resident.placement
+        launch, part = placement.launch, placement.parts[0]
+        sizer = job.sizers.get(launch.engine)
+        books = holder.books
+        if sizer is None or launch.context < max(job.request.min_context, sizer.least_context):
+            return
+        if len(placement.parts) > 1 or not part.claims.keys() <= books.accounts.keys():
+            return
+        needs = []
+        for key in sorted({*part.claims, books.ram.pool.key}):
+            account = books.accounts[key]
+            # Rooms count the model's parked instances as gone, but a wake leaves them in place.
+            room = account.rooms[NOW] - account.yielded
+            more = part.claims.get(key, 0) - holder.frees.get(account, 0)
+            if more > 0 and not account.known:
+                return
+            needs.append(Need((account,), account.yielded + (more if more > 0 else min(0, room))))
+        if (clearing := clear(needs, self._outlook, prices.waiters)) is None:
+            return
+        devices = [device for device in books.gpus if device.gpu and device.gpu.key in part.gpus]
+        machine = machine_of(books.node, [gpu for _, gpu in devices if gpu])
+        accounts = [device.account for device in devices] or [books.ram]
+        cost = Cost(
+            drain_s=clearing.drain_s,
+            load_s=prices.waiters * placement.wake_s,
+            slowdown_s=self._slowdown_s(sizer, launch, machine, accounts),
+            context_s=prices.context_s(launch.context, sizer.full_context, placement.start_s),
+            victims_s=clearing.victims_s,
+        )
+        self._offer(cost, clearing, holder, needs)
+
+    def _offer(
+        self, cost: Cost, clearing: Clearing, action: Start | Holder, needs: Sequence[Need]
+    ) -> None:
+        self._offers.append(Offer(cost, cost.total_s, clearing, action, needs))
+        self._best_s = min(self._best_s, cost.total_s)

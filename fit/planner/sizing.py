@@ -1,0 +1,205 @@
+"""One model under one engine: its launches, from the best to the least, and what each takes."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import NamedTuple
+
+from fit.estimate import estimate, launch_problem
+from fit.launch import Engine, Footprint, Launch, Measured
+from fit.request import FitRequest, ModelRules
+from fit.shape import ModelShape
+
+CONTEXT_STEP = 256
+DEFAULT_MIN_CONTEXT = 4096
+DEFAULT_MAX_CONTEXT = 32768
+DEFAULT_ENCODER_CONTEXT = 8192
+GPU_UBATCH = 512
+CPU_UBATCH = 256
+VLLM_OFFLOAD_STEPS = 64
+
+
+def context_band(shape: ModelShape, rules: ModelRules) -> tuple[int, int]:
+    """The least and the full context. An end left unset never passes the training context."""
+    default = DEFAULT_ENCODER_CONTEXT if shape.encoder else DEFAULT_MAX_CONTEXT
+    high = rules.context_max or max(
+        min(default, shape.train_context or default), rules.context_min or 0
+    )
+    return min(high, rules.context_min or DEFAULT_MIN_CONTEXT), high
+
+
+class Step(NamedTuple):
+    """A launch whose layers are not yet shared out among devices."""
+
+    context: int
+    layers: int
+    cpu_moe: int = 0
+    cpu_offload_bytes: int = 0
+
+
+class Frame(NamedTuple):
+    """The devices of a launch: `stages` runs of layers, each on `tensor_parallel` of them."""
+
+    stages: int
+    tensor_parallel: int = 1
+    cpu_devices: bool = False
+
+
+class Sized(NamedTuple):
+    """A launch's claims: the estimate, corrected by what has been measured."""
+
+    launch: Launch
+    footprint: Footprint
+    device_bytes: tuple[int, ...]
+    host_bytes: int
+
+
+def _on_devices(launch: Launch) -> Launch:
+    """A launch without the settings that touch host RAM alone."""
+    return replace(launch, repack=False, prompt_cache_bytes=0)
+
+
+class Sizer:
+    def __init__(self, engine: Engine, request: FitRequest) -> None:
+        self.engine = engine
+        self.rules = request.rules
+        self.shape = shape = request.shapes[engine]
+        self.all_layers = shape.layers + (engine is not Engine.VLLM)
+        low, self.full_context = context_band(shape, request.rules)
+        wanted = -(-request.min_context // CONTEXT_STEP) * CONTEXT_STEP
+        self.least_context = max(low, min(wanted, self.full_context))
+        self._between = range(
+            (self.full_context - 1) // CONTEXT_STEP * CONTEXT_STEP,
+            self.least_context,
+            -CONTEXT_STEP,
+        )
+        self.contexts = 1 + len(self._between) + (self.least_context < self.full_context)
+        self._sized: dict[tuple[Step, Frame, tuple[int, ...] | None], Sized] = {}
+        self._offload_steps: dict[tuple[int, Frame, bool], list[Step]] = {}
+        self._problems: dict[Frame, str | None] = {}
+        self._learn(request)
+
+    def _learn(self, request: FitRequest) -> None:
+        """What one launch took beyond its estimate, its siblings are expected to take too.
+
+        Otherwise a launch that ran out of memory would be retried with 256 tokens less.
+        """
+        self.measured: dict[Launch, Measured] = {}
+        self._gpu_bytes: dict[Launch, tuple[int, ...]] = {}
+        self._gpu_excess = 0
+        self._host_excess = {False: 0, True: 0}
+        for launch, seen in request.measured.items():
+            if launch.engine is not self.engine or launch_problem(self.shape, launch):
+                continue
+            self.measured[launch] = seen
+            footprint = estimate(self.shape, launch)
+            if seen.host_bytes is not None:
+                on_devices = bool(launch.gpu_layers)
+                excess = seen.host_bytes - footprint.host.total
+                self._host_excess[on_devices] = max(self._host_excess[on_devices], excess)
+            if seen.gpu_bytes and len(seen.gpu_bytes) == len(footprint.gpus):
+                key = _on_devices(launch)
+                earlier = self._gpu_bytes.get(key, seen.gpu_bytes)
+                self._gpu_bytes[key] = tuple(map(max, earlier, seen.gpu_bytes))
+                for size, usage in zip(seen.gpu_bytes, footprint.gpus, strict=True):
+                    self._gpu_excess = max(self._gpu_excess, size - usage.total)
+
+    def whole_step(self, grade: int, frame: Frame) -> Step:
+        """Grade 0 has the full context, and the last of `contexts` grades the least."""
+        if grade == 0:
+            context = self.full_context
+        else:
+            context = self._between[grade - 1] if grade < self.contexts - 1 else self.least_context
+        return Step(context, self.all_layers if frame.stages else 0)
+
+    def offload_steps(self, context: int, frame: Frame, experts: bool) -> list[Step]:
+        """Ever more in RAM. Experts go first, so KV and the other tensors keep the GPU."""
+        key = (context, frame, experts)
+        if key not in self._offload_steps:
+            self._offload_steps[key] = self._list_offload_steps(context, frame, experts)
+        return self._offload_steps[key]
+
+    def _list_offload_steps(self, context: int, frame: Frame, experts: bool) -> list[Step]:
+        shape, layers = self.shape, self.all_layers
+        least_share = 0.0 if frame.cpu_devices else self.rules.min_gpu_share
+        if self.engine is Engine.VLLM:
+            most = min((1 - least_share) * shape.weight_bytes, shape.before[-1].weight_bytes)
+            size = int(most) // (frame.tensor_parallel * VLLM_OFFLOAD_STEPS)
+            counts = range(1, VLLM_OFFLOAD_STEPS + 1) if size else ()
+            return [Step(context, layers, 0, count * size) for count in counts]
+        cpu_moe = shape.layers if experts and shape.expert_bytes else 0
+        steps = [Step(context, layers, count) for count in range(1, cpu_moe + 1)]
+        most = layers if frame.cpu_devices else layers - 1
+        fewest = bisect_left(range(layers), least_share, key=self._dense_share)
+        counts = range(most, max(fewest, frame.stages) - 1, -1)
+        return steps + [Step(context, count, cpu_moe) for count in counts]
+
+    def gpu_share(self, launch: Launch) -> float:
+        """The figure that `min_gpu_share` bounds."""
+        if self.engine is Engine.VLLM:
+            return 1 - launch.cpu_offload_bytes * launch.gpu_count / self.shape.weight_bytes
+        return self._dense_share(sum(launch.gpu_layers))
+
+    def _dense_share(self, gpu_layers: int) -> float:
+        """Of the non-expert weights that a GPU can hold. Input embeddings never leave RAM."""
+        shape = self.shape
+        if gpu_layers == 0:
+            return 0.0
+        every, left = shape.before[-1], shape.before[shape.layers + 1 - gpu_layers]
+        total = every.weight_bytes - every.expert_bytes + shape.output_bytes
+        return 1 - (left.weight_bytes - left.expert_bytes) / total
+
+    def problem(self, frame: Frame) -> str | None:
+        if frame not in self._problems:
+            if frame.stages > self.shape.layers:
+                self._problems[frame] = "there are more devices than layers"
+            else:
+                launch = self._launch(self.whole_step(0, frame), frame, None)
+                self._problems[frame] = launch_problem(self.shape, launch)
+        return self._problems[frame]
+
+    def size(self, step: Step, frame: Frame, layers: tuple[int, ...] | None = None) -> Sized:
+        """`layers` in each stage; by default an even split."""
+        key = (step, frame, layers)
+        if (sized := self._sized.get(key)) is None:
+            sized = self._sized[key] = self.size_launch(self._launch(step, frame, layers))
+        return sized
+
+    def size_launch(self, launch: Launch) -> Sized:
+        footprint = estimate(self.shape, launch)
+        seen = self._gpu_bytes.get(_on_devices(launch)) if self._gpu_bytes else None
+        return Sized(
+            launch,
+            footprint,
+            seen or tuple([usage.total + self._gpu_excess for usage in footprint.gpus]),
+            footprint.host.total + self._host_excess[bool(launch.gpu_layers)],
+        )
+
+    def _launch(self, step: Step, frame: Frame, layers: tuple[int, ...] | None) -> Launch:
+        """The leanest form: what the rules leave open takes no memory that it can do without."""
+        rules = self.rules
+        if layers is None:
+            each, extra = divmod(step.layers, frame.stages or 1)
+            layers = (each,) * (frame.stages - extra) + (each + 1,) * extra
+        llama = self.engine is not Engine.VLLM
+        return Launch(
+            engine=self.engine,
+            context=step.context,
+            slots=1 if self.engine is Engine.LLAMA_CPP_PYTHON else rules.slots,
+            kv_type=rules.kv_type,
+            flash_attn=rules.flash_attn,
+            ubatch=rules.ubatch or self._ubatch(step.context, frame),
+            gpu_layers=layers,
+            cpu_devices=frame.cpu_devices,
+            cpu_moe=step.cpu_moe,
+            tensor_parallel=frame.tensor_parallel,
+            cpu_offload_bytes=step.cpu_offload_bytes,
+            repack=llama and bool(rules.repack),
+            prompt_cache_bytes=(rules.prompt_cache_bytes or 0) if llama else 0,
+        )
+
+    def _ubatch(self, context: int, frame: Frame) -> int:
+        """An encoder's input, and an image's tokens, must each fit in one batch."""
+        if self.shape.encoder:
+            return context
+        on_gpu = frame.stages and not frame.cpu_devices
+        return GPU_UBATCH if on_gpu or self.shape.projector else CPU_UBATCH

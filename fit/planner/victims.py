@@ -1,0 +1,197 @@
+"""The cheapest residents to park or stop so that every need is met."""
+
+from collections.abc import Iterable, Sequence
+from math import inf
+from typing import NamedTuple
+
+from fit.planner.ledger import NOW, Account, Holder
+
+SEARCH_STEPS = 600
+"""Where a search settles for the best set so far. Its first set is the greedy one."""
+
+
+class Need(NamedTuple):
+    """Bytes wanted from some accounts taken together."""
+
+    accounts: tuple[Account, ...]
+    size_bytes: int
+
+    def room_bytes(self, outlook: int) -> int:
+        return sum([account.rooms[outlook] for account in self.accounts])
+
+
+class Move(NamedTuple):
+    holder: Holder
+    park: bool
+    frees: dict[Account, int]
+    gains: tuple[int, ...]
+    """`frees`, added up for each need."""
+    cost_s: float
+    drain_s: float
+
+
+class Clearing(NamedTuple):
+    moves: tuple[Move, ...] = ()
+    victims_s: float = 0.0
+    drain_s: float = 0.0
+    """Over all waiters. Victims drain side by side and park one after another."""
+
+    def rooms(self, accounts: Iterable[Account]) -> dict[Account, int]:
+        rooms = {account: account.rooms[NOW] for account in accounts}
+        for move in self.moves:
+            for account, size in move.frees.items():
+                if account in rooms:
+                    rooms[account] += size
+        return rooms
+
+
+def clear(
+    needs: Sequence[Need], outlook: int, waiters: int, cutoff_s: float = inf
+) -> Clearing | None:
+    """None if the needs cannot be met for less than `cutoff_s`. No victim in it can be spared.
+
+    `needs` must include the RAM of each node on which a victim may park.
+    """
+    deficits = tuple([need.size_bytes - need.room_bytes(NOW) for need in needs])
+    if max(deficits) <= 0:
+        return Clearing()
+    choices = _choices(needs, deficits, outlook, waiters)
+    moves = _cheapest(choices, deficits, cutoff_s)
+    if moves is None:
+        return None
+    moves = _without_spares(moves, deficits)
+    parking_s = sum([m.holder.resident.placement.park_s for m in moves if m.park])
+    drain_s = max([move.drain_s for move in moves]) + waiters * parking_s
+    victims_s = sum([m.holder.park_s if m.park else m.holder.stop_s for m in moves])
+    return Clearing(tuple(moves), victims_s, drain_s)
+
+
+def rough_cost_s(accounts: Sequence[Account], short_bytes: int, outlook: int) -> float:
+    """About what it costs to free so much: the better of one large victim and the greedy set."""
+    if short_bytes <= 0:
+        return 0.0
+    alone_s = inf
+    small = []
+    for account in accounts:
+        for holder in account.holders:
+            if holder.outlook <= outlook:
+                size = holder.frees[account]
+                cost_s = min(holder.stop_s, holder.park_s) + holder.resident.drain_s
+                if size < short_bytes:
+                    small.append((cost_s / (size + 1), cost_s, size))
+                elif cost_s < alone_s:
+                    alone_s = cost_s
+    total_s = 0.0
+    for _, cost_s, size in sorted(small):
+        total_s += cost_s
+        short_bytes -= size
+        if short_bytes <= 0:
+            return min(total_s, alone_s)
+    return alone_s
+
+
+def _choices(
+    needs: Sequence[Need], deficits: Sequence[int], outlook: int, waiters: int
+) -> list[list[Move]]:
+    """Each useful holder's moves, stopping last; the best value for money comes first."""
+    holders = {
+        holder: None
+        for need, deficit in zip(needs, deficits, strict=True)
+        if deficit > 0
+        for account in need.accounts
+        for holder in account.holders
+        if holder.outlook <= outlook
+    }
+    choices = [_moves(holder, needs, outlook, waiters) for holder in holders]
+    for index, need in enumerate(needs):
+        # Victims that park into RAM may need it from instances that were parked before them.
+        if sum([min(0, moves[0].gains[index]) for moves in choices]) < min(0, deficits[index]):
+            for account in need.accounts:
+                for holder in account.holders:
+                    if holder.resident.parked and holder.outlook <= outlook:
+                        if holder not in holders:
+                            choices.append(_moves(holder, needs, outlook, waiters))
+                        holders[holder] = None
+
+    def price(move: Move) -> float:
+        progress = sum(
+            [min(1, gain / d) for gain, d in zip(move.gains, deficits, strict=True) if d > 0]
+        )
+        return (move.cost_s + move.drain_s) / progress if progress > 0 else inf
+
+    choices.sort(key=lambda moves: (min(map(price, moves)), moves[0].holder.resident.id))
+    return choices
+
+
+def _moves(holder: Holder, needs: Sequence[Need], outlook: int, waiters: int) -> list[Move]:
+    def move(park: bool, frees: dict[Account, int], cost_s: float) -> Move:
+        gains = [sum([frees.get(account, 0) for account in need.accounts]) for need in needs]
+        return Move(holder, park, frees, tuple(gains), cost_s, waiters * holder.wait_s(outlook))
+
+    stop = move(False, holder.frees, holder.stop_s)
+    park_s = holder.park_s + waiters * holder.resident.placement.park_s
+    if park_s > holder.stop_s:
+        return [stop]
+    park = move(True, holder.parked_frees(), park_s)
+    return [park, stop] if max(park.gains) > 0 else [stop]
+
+
+def _cheapest(
+    choices: list[list[Move]], deficits: tuple[int, ...], cutoff_s: float
+) -> list[Move] | None:
+    """Branch and bound. Stopping gains the most, so a branch that could still succeed does."""
+    count = len(choices)
+    reachable = [(0,) * len(deficits)] * (count + 1)
+    least_s = [inf] * (count + 1)
+    for index in reversed(range(count)):
+        moves = choices[index]
+        reachable[index] = tuple(map(int.__add__, reachable[index + 1], moves[-1].gains))
+        least_s[index] = min(least_s[index + 1], moves[0].cost_s)
+
+    best = None
+    steps = 0
+    stack: list[tuple[int, tuple[int, ...], float, float, _Chain]] = [(0, deficits, 0.0, 0.0, None)]
+    while stack and steps < SEARCH_STEPS + 3 * count:
+        steps += 1
+        index, short, cost_s, drain_s, chain = stack.pop()
+        if max(short) <= 0:
+            if cost_s + drain_s < cutoff_s:
+                best, cutoff_s = chain, cost_s + drain_s
+        elif cost_s + drain_s + least_s[index] < cutoff_s and all(
+            map(int.__le__, short, reachable[index])
+        ):
+            stack.append((index + 1, short, cost_s, drain_s, chain))
+            for move in reversed(choices[index]):
+                if any(gain > 0 < left for gain, left in zip(move.gains, short, strict=True)) or (
+                    move.holder.resident.parked
+                ):
+                    after = tuple(map(int.__sub__, short, move.gains))
+                    wait_s = max(drain_s, move.drain_s)
+                    stack.append((index + 1, after, cost_s + move.cost_s, wait_s, (move, chain)))
+    if best is None:
+        return None
+    found = []
+    while best is not None:
+        found.append(best[0])
+        best = best[1]
+    return found
+
+
+_Chain = tuple[Move, "_Chain"] | None
+
+
+def _without_spares(moves: list[Move], deficits: tuple[int, ...]) -> list[Move]:
+    """A search that settled early may hold a victim that later ones made needless."""
+    short = deficits
+    for move in moves:
+        short = tuple(map(int.__sub__, short, move.gains))
+    kept = sorted(moves, key=lambda move: (-move.cost_s, move.holder.resident.id))
+    index = 0
+    while index < len(kept):
+        without = tuple(map(int.__add__, short, kept[index].gains))
+        if max(without) <= 0:
+            # Sparing one that parks gives RAM back, which may spare an earlier one.
+            short, index = without, 0 if kept.pop(index).park else index
+        else:
+            index += 1
+    return kept

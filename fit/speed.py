@@ -1,0 +1,142 @@
+"""How long an engine takes to start, park, wake, prefill and decode, until it has been measured.
+
+The CPU figures come from llama.cpp on two EPYC cores. The GPU figures are assumptions.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fit.launch import Engine, Launch
+from fit.shape import ModelShape
+from fit.snapshot import NodeView, Pool
+from fit.units import GiB
+
+GB = 10**9
+
+
+class Transfer(NamedTuple):
+    """A fixed delay, then bytes at a steady rate."""
+
+    fixed_s: float
+    bytes_s: float
+
+    def seconds(self, size_bytes: float) -> float:
+        return self.fixed_s + size_bytes / self.bytes_s
+
+
+VLLM_START = Transfer(30.0, 2 * GiB)
+LLAMA_GPU_START = Transfer(1.0, 4 * GiB)
+LLAMA_CPU_START = Transfer(0.25, 8 * GiB)
+REPACK = Transfer(0.0, 1.5 * GiB)
+GPU_PARK_OR_WAKE = Transfer(0.3, 12 * GiB)
+CPU_PARK_OR_WAKE = Transfer(0.002, 200 * GiB)
+DOWNLOAD = Transfer(1.0, 0.1 * GB)
+BETWEEN_NODES = Transfer(0.0003, 1 * GB)
+
+DEFAULT_GPU_BYTES_S = 900 * GB
+DEFAULT_RAM_BYTES_S = 60 * GB
+GPU_BANDWIDTH_USED = 0.7
+GPU_STEP_S = 0.001
+GPU_PREFILL_TOKENS_PER_READ = 64
+"""A GPU prefills this many tokens in the time that it takes to read the weights once."""
+BUS_BYTES_S = 12 * GiB
+CORE_DECODE_BYTES_S = 13 * GB
+CORE_PREFILL_BYTES_S = 54 * GB
+REPACK_DECODE_GAIN = 1.55
+TENSOR_PARALLEL_EFFICIENCY = 0.7
+
+
+class Machine(NamedTuple):
+    """The hardware under one instance, as far as its speed depends on it."""
+
+    gpu_bytes_s: float = DEFAULT_GPU_BYTES_S
+    ram_bytes_s: float = DEFAULT_RAM_BYTES_S
+    cores: int = 1
+    nodes: int = 1
+
+
+def machine_of(head: NodeView, gpus: Sequence[Pool] = (), nodes: int = 1) -> Machine:
+    """The slowest GPU sets the pace of a split."""
+    return Machine(
+        min(
+            (gpu.bandwidth_bytes_s or DEFAULT_GPU_BYTES_S for gpu in gpus),
+            default=DEFAULT_GPU_BYTES_S,
+        ),
+        head.ram.bandwidth_bytes_s or DEFAULT_RAM_BYTES_S,
+        head.cores,
+        nodes,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    prefill_token_s: float
+    decode_token_s: float
+    """For a request that has the engine to itself."""
+
+    def request_s(self, input_tokens: int, output_tokens: int) -> float:
+        return input_tokens * self.prefill_token_s + output_tokens * self.decode_token_s
+
+    def decode_step_s(self, batch: int) -> float:
+        """One token for each of `batch` requests: they share the read of the weights."""
+        return self.decode_token_s + (batch - 1) * 2 * self.prefill_token_s
+
+
+def uses_gpu(launch: Launch) -> bool:
+    return bool(launch.gpu_layers) and not launch.cpu_devices
+
+
+def start_s(shape: ModelShape, launch: Launch, nodes: int = 1) -> float:
+    """From the order to ready, with the files on the node's disk."""
+    if launch.engine is Engine.VLLM:
+        return VLLM_START.seconds(shape.weight_bytes)
+    seconds = (LLAMA_GPU_START if uses_gpu(launch) else LLAMA_CPU_START).seconds(shape.weight_bytes)
+    if launch.repack:
+        seconds += REPACK.seconds(_in_ram(shape, launch)[0])
+    if nodes > 1:
+        seconds += BETWEEN_NODES.seconds(shape.weight_bytes * (nodes - 1) / nodes)
+    return seconds
+
+
+def park_or_wake_s(shape: ModelShape, launch: Launch) -> float:
+    return (GPU_PARK_OR_WAKE if uses_gpu(launch) else CPU_PARK_OR_WAKE).seconds(shape.weight_bytes)
+
+
+def pace(shape: ModelShape, launch: Launch, machine: Machine) -> Pace:
+    """Decoding reads every active weight once a token, from wherever it lies."""
+    ram_bytes, ram_active_bytes = _in_ram(shape, launch)
+    ram_rate = min(machine.ram_bytes_s, machine.cores * CORE_DECODE_BYTES_S)
+    if launch.engine is Engine.VLLM and launch.gpu_layers:
+        ram_rate = BUS_BYTES_S * launch.tensor_parallel
+    elif launch.repack:
+        ram_rate *= REPACK_DECODE_GAIN
+    decode_s = ram_active_bytes / ram_rate + 2 * BETWEEN_NODES.fixed_s * (machine.nodes - 1)
+    if not uses_gpu(launch):
+        return Pace(shape.active_bytes / (machine.cores * CORE_PREFILL_BYTES_S), decode_s)
+    gpu_rate = machine.gpu_bytes_s * (1 + TENSOR_PARALLEL_EFFICIENCY * (launch.tensor_parallel - 1))
+    decode_s += GPU_STEP_S + (shape.active_bytes - ram_active_bytes) / (
+        gpu_rate * GPU_BANDWIDTH_USED
+    )
+    # Weights in RAM cross the bus once for each batch of a prompt.
+    prefill_s = shape.active_bytes / (gpu_rate * GPU_PREFILL_TOKENS_PER_READ) + ram_bytes / (
+        BUS_BYTES_S * launch.ubatch
+    )
+    return Pace(prefill_s, decode_s)
+
+
+def _in_ram(shape: ModelShape, launch: Launch) -> tuple[float, float]:
+    """The weights that a launch leaves in RAM, and those of them read for each token."""
+    if not uses_gpu(launch):
+        return shape.weight_bytes, shape.active_bytes
+    if launch.engine is Engine.VLLM:
+        share = min(1.0, launch.cpu_offload_bytes * launch.gpu_count / shape.weight_bytes)
+        return share * shape.weight_bytes, share * shape.active_bytes
+    dense_bytes = shape.weight_bytes - shape.expert_bytes
+    active_dense_bytes = min(dense_bytes, shape.active_bytes)
+    dense_share = max(0.0, 1 - sum(launch.gpu_layers) / (shape.layers + 1))
+    expert_share = min(1.0, max(dense_share, launch.cpu_moe / shape.layers))
+    return (
+        dense_share * dense_bytes + expert_share * shape.expert_bytes,
+        dense_share * active_dense_bytes + expert_share * (shape.active_bytes - active_dense_bytes),
+    )

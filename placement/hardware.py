@@ -1,0 +1,224 @@
+"""The hardware file: imagined nodes, for `roost plan` and `roost simulate`."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from fit.launch import Engine
+from fit.snapshot import RAM, Abilities, NodeView, Pool
+from fit.speed import GB
+from fit.units import GiB, MiB, format_size
+from placement.catalogue.values import Count, Name, one_of
+from placement.quantities import Duration, Size
+from placement.yaml_file import MisplacedValueError, load_yaml
+
+MAX_NODES = 10_000
+MAX_GPUS_ON_A_NODE = 64
+
+
+class GpuModel(NamedTuple):
+    memory_bytes: int
+    bandwidth_bytes_s: float
+    unified: bool = False
+
+
+NAMED_GPUS: Mapping[str, GpuModel] = {
+    "RTX 3090": GpuModel(24576 * MiB, 936 * GB),
+    "RTX 4090": GpuModel(24564 * MiB, 1008 * GB),
+    "RTX 5090": GpuModel(32607 * MiB, 1792 * GB),
+    "L4": GpuModel(23034 * MiB, 300 * GB),
+    "A100": GpuModel(81920 * MiB, 2039 * GB),
+    "H100": GpuModel(81559 * MiB, 3350 * GB),
+    "H200": GpuModel(143771 * MiB, 4800 * GB),
+    "GB10": GpuModel(120 * GiB, 273 * GB, unified=True),
+}
+"""Memory as the driver reports it. The A100 and the H100 are the 80 GB SXM cards."""
+
+IMAGINED_ENGINES: Mapping[Engine, Abilities] = {
+    Engine.LLAMA_CPP: Abilities(
+        gpu=True,
+        layer_offload=True,
+        expert_offload=True,
+        multi_gpu=True,
+        multi_node=True,
+        parks_on_cpu=True,
+    ),
+    Engine.LLAMA_CPP_PYTHON: Abilities(
+        gpu=True, layer_offload=True, multi_gpu=True, parks_on_cpu=True
+    ),
+    Engine.VLLM: Abilities(
+        cpu=False, gpu=True, layer_offload=True, multi_gpu=True, multi_node=True, parks_on_gpu=True
+    ),
+}
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"nvidia|geforce|rtx|[\s_-]", "", name.lower())
+
+
+_BY_SPELLING = {_spelling(name): name for name in NAMED_GPUS}
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class GpuSpec(_Section):
+    """Written as a size, as a name from `NAMED_GPUS`, or with these keys."""
+
+    name: str = ""
+    memory: Annotated[Size, Field(gt=0)] | None = None
+    foreign: Size = 0
+    """Held by other programs."""
+    count: Annotated[Count, Field(le=MAX_GPUS_ON_A_NODE)] = 1
+    unknown: bool = False
+    """Its free memory cannot be read."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_word(cls, value: Any) -> Any:
+        if isinstance(value, dict) or value is None:
+            return value
+        word = str(value).strip()
+        named = _spelling(word) in _BY_SPELLING or not word[:1].isdigit()
+        return {"name": word} if named else {"memory": value}
+
+    @model_validator(mode="after")
+    def _has_memory(self) -> Self:
+        if self.memory is None and self.model is None:
+            given = f"{self.name!r} is not a GPU that Roost knows" if self.name else "has no size"
+            raise ValueError(f"{given}; give its `memory`, or name one of {', '.join(NAMED_GPUS)}")
+        if self.foreign > self.memory_bytes:
+            problem = f"is more than the GPU's {format_size(self.memory_bytes)}; lower it"
+            raise MisplacedValueError(["foreign"], problem)
+        return self
+
+    @property
+    def model(self) -> GpuModel | None:
+        return NAMED_GPUS.get(_BY_SPELLING.get(_spelling(self.name), ""))
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory or (self.model.memory_bytes if self.model else 0)
+
+
+class RunningSpec(_Section):
+    model: Name
+    gpus: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    """Indices on the node; empty for the CPU. By default, where the planner would put it."""
+    context: Count | None = None
+    busy: bool = False
+    drain: Duration = 5.0
+    """How long its requests need to finish, if it is busy."""
+    idle: Duration = 0.0
+    requests_per_minute: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    prompt_cache: Duration = 0.0
+    """How long its prompt cache took to build."""
+    parked: bool = False
+
+
+class NodeSpec(_Section):
+    name: Name
+    count: Annotated[Count, Field(le=MAX_NODES)] = 1
+    """Above 1, the nodes are named `name-1`, `name-2` and so on."""
+    ram: Annotated[Size, Field(gt=0)] | None = None
+    foreign: Size = 0
+    """RAM held by other programs."""
+    cores: Count = 16
+    gpus: tuple[GpuSpec, ...] = ()
+    unified: bool = False
+    engines: tuple[Annotated[Engine, one_of(*map(str, Engine))], ...] = tuple(Engine)
+    running: tuple[RunningSpec, ...] = ()
+
+    @model_validator(mode="after")
+    def _is_a_machine(self) -> Self:
+        gpus = sum(gpu.count for gpu in self.gpus)
+        if self.shares_ram and gpus > 1:
+            raise MisplacedValueError(["gpus"], "unified memory has one GPU; list one, or none")
+        if gpus > MAX_GPUS_ON_A_NODE:
+            raise MisplacedValueError(["gpus"], f"a node has at most {MAX_GPUS_ON_A_NODE}")
+        if not self.ram_bytes:
+            raise ValueError("has no `ram`; add a line like `ram: 64GiB`")
+        if self.foreign > self.ram_bytes:
+            raise MisplacedValueError(["foreign"], "is more than the node's `ram`; lower it")
+        gpus = max(gpus, self.shares_ram)
+        for at, running in enumerate(self.running):
+            indices = running.gpus or ()
+            if len(set(indices)) < len(indices) or max(indices, default=-1) >= gpus:
+                mend = f"list each of 0 to {gpus - 1} at most once" if gpus else "remove the key"
+                problem = f"the node has {gpus} GPUs; {mend}"
+                raise MisplacedValueError(["running", at, "gpus"], problem)
+        return self
+
+    @property
+    def shares_ram(self) -> bool:
+        return self.unified or any(gpu.model and gpu.model.unified for gpu in self.gpus)
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.ram or (self.gpus[0].memory_bytes if self.shares_ram and self.gpus else 0)
+
+    @property
+    def names(self) -> list[str]:
+        if self.count == 1:
+            return [self.name]
+        return [f"{self.name}-{number}" for number in range(1, self.count + 1)]
+
+    def view(self, name: str) -> NodeView:
+        """The node with nothing of Roost's running on it."""
+        specs = [gpu for gpu in self.gpus for _ in range(gpu.count)]
+        ram_bytes, foreign, bandwidth = self.ram_bytes, self.foreign, None
+        if self.shares_ram:
+            spec = specs[0] if specs else GpuSpec(memory=ram_bytes)
+            foreign = min(ram_bytes, foreign + spec.foreign)
+            bandwidth = (spec.model or NAMED_GPUS["GB10"]).bandwidth_bytes_s
+            specs = [spec.model_copy(update={"memory": ram_bytes, "foreign": foreign})]
+        unknown = self.shares_ram and specs[0].unknown
+        return NodeView(
+            name=name,
+            ram=Pool(
+                key=RAM, total_bytes=ram_bytes, free_bytes=None if unknown else ram_bytes - foreign
+            ),
+            gpus=tuple(
+                Pool(
+                    key=f"GPU-{name}-{index}",
+                    total_bytes=gpu.memory_bytes,
+                    free_bytes=None if gpu.unknown else gpu.memory_bytes - gpu.foreign,
+                    index=index,
+                    name=_BY_SPELLING.get(_spelling(gpu.name), gpu.name),
+                    bandwidth_bytes_s=gpu.model.bandwidth_bytes_s if gpu.model else bandwidth,
+                )
+                for index, gpu in enumerate(specs)
+            ),
+            unified=self.shares_ram,
+            cores=self.cores,
+            engines={engine: IMAGINED_ENGINES[engine] for engine in self.engines},
+        )
+
+
+class Hardware(_Section):
+    nodes: tuple[NodeSpec, ...]
+
+    @model_validator(mode="after")
+    def _names_are_distinct(self) -> Self:
+        if not 0 < sum(node.count for node in self.nodes) <= MAX_NODES:
+            raise MisplacedValueError(["nodes"], f"list between 1 and {MAX_NODES} nodes")
+        taken: set[str] = set()
+        for at, node in enumerate(self.nodes):
+            if repeated := taken.intersection(node.names):
+                problem = f"another node is called {min(repeated)!r}; rename one of them"
+                raise MisplacedValueError(["nodes", at, "name"], problem)
+            taken.update(node.names)
+        return self
+
+    def views(self) -> tuple[NodeView, ...]:
+        """Every node, without its `running` models."""
+        return tuple(node.view(name) for node in self.nodes for name in node.names)
+
+
+def load_hardware(path: Path | str) -> Hardware:
+    """Raises InputError, which names the file, the key and the mend."""
+    return load_yaml(path, Hardware)

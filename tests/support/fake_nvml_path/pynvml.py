@@ -18,7 +18,7 @@ _spec = importlib.machinery.PathFinder.find_spec(
 _real = importlib.util.module_from_spec(_spec)
 _shadow, sys.modules["pynvml"] = sys.modules.get("pynvml"), _real
 _spec.loader.exec_module(_real)  # It adds its error classes to sys.modules["pynvml"].
-sys.modules["pynvml"] = _shadow
+sys.modules["pynvml"] = _shadow or _real
 
 
 def __getattr__(name):

@@ -1,0 +1,68 @@
+"""Finds vLLM and starts it."""
+
+import tempfile
+from pathlib import Path
+
+from fit.snapshot import Abilities
+from placement.catalogue import EngineSettings, ModelSpec
+from placement.errors import InputError
+from placement.failures import Cause, Failure
+from serve_apps.engines.adapter import Adapter, Site
+from serve_apps.engines.interface import EngineFailed, EngineOrder
+from serve_apps.engines.vllm.command import serve_arguments, serve_environment
+from serve_apps.engines.vllm.installation import survey, vllm_binary
+from serve_apps.engines.vllm.options import check_variables, user_arguments
+from serve_apps.engines.vllm.server import AWAIT_TURN, VllmServer
+from serve_apps.engines.vllm.turns import Turns
+
+
+class VllmAdapter(Adapter):
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        self._turns = Turns()
+
+    def abilities(self) -> Abilities | None:
+        binary = vllm_binary(self.settings)
+        if binary is None or not binary.is_file():
+            return None
+        # One that cannot be read is taken for the official build: its load names any fault.
+        found = survey(binary)
+        cpu = found is not None and found.for_cpu
+        return Abilities(
+            build=f"vllm {found.version if found else '(version unknown)'}",
+            cpu=cpu,
+            gpu=not cpu,
+            layer_offload=not cpu,
+            multi_gpu=not cpu,
+            parks_on_gpu=not cpu,
+        )
+
+    def check(self, spec: ModelSpec) -> None:
+        user_arguments(spec.args)
+        check_variables(spec.env)
+        for key, asked in (("projector", spec.projector), ("draft", spec.draft)):
+            if asked:
+                raise InputError(f"{key} is for llama.cpp; vllm reads only the model's folder.")
+
+    async def start(self, order: EngineOrder, site: Site) -> VllmServer:
+        binary = vllm_binary(self.settings)
+        if binary is None:
+            advice = "Install it in an environment of its own, and set `engines.vllm.binary`."
+            raise EngineFailed(
+                Failure(cause=Cause.MISSING_ENGINE, message="vllm is not installed.", advice=advice)
+            )
+        if order.placement.parts[1:]:
+            message = "vllm cannot split a model across nodes; set `engine: llama.cpp`."
+            raise EngineFailed(Failure(cause=Cause.BAD_ARGUMENT, message=message))
+        socket, log = site.new_socket(), site.log_path(order)
+        command = [*AWAIT_TURN, str(binary), *serve_arguments(order, socket)]
+        # Not under the run folder: vLLM's long socket names would pass the limit on their paths.
+        scratch = Path(tempfile.mkdtemp(prefix="roost-vllm-"))
+        try:
+            group = await site.spawn(command, serve_environment(order, binary, scratch, site.cores))
+        except BaseException:
+            scratch.rmdir()
+            raise
+        return VllmServer(
+            order, group, socket, log, turns=self._turns, scratch=scratch, cores=site.cores
+        )

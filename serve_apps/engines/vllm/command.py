@@ -1,0 +1,81 @@
+"""The `vllm serve` command line and environment for an order."""
+
+from pathlib import Path
+
+from fit.estimate import vllm_kv_bytes
+from fit.launch import VLLM_BATCH_TOKENS, VLLM_KV_TYPES
+from fit.units import GiB
+from serve_apps.engines.environment import engine_environment
+from serve_apps.engines.interface import EngineOrder
+from serve_apps.engines.tasks import task_of
+from serve_apps.engines.vllm.options import user_arguments
+
+_UTILISATION = 0.01
+"""With explicit KV bytes this sizes nothing, but a start still needs this share of a GPU free."""
+_FIXED = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_RUST_FRONTEND": "0",
+    "VLLM_SKIP_MODEL_NAME_VALIDATION": "1",
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
+    "PYTHONUNBUFFERED": "1",
+}
+_ONE_NODE = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def sleeps(order: EngineOrder) -> bool:
+    """Sleep mode changes vLLM's allocator, so it is on only where the plan may park."""
+    placement = order.placement
+    return bool(placement.launch.gpu_layers) and placement.parts[0].parked_claims is not None
+
+
+def serve_arguments(order: EngineOrder, socket: Path) -> list[str]:
+    launch, shape, task = order.placement.launch, order.files.shape, task_of(order)
+    values = {
+        "uds": socket,
+        "served-model-name": order.placement.model,
+        "max-model-len": launch.context,
+        "max-num-seqs": launch.slots,
+        # An encoder takes a text in one step.
+        "max-num-batched-tokens": max(
+            VLLM_BATCH_TOKENS, launch.slots, launch.context if shape.encoder else 0
+        ),
+        "kv-cache-memory-bytes": vllm_kv_bytes(shape, launch),
+        "kv-cache-dtype": VLLM_KV_TYPES[launch.kv_type],
+        "gpu-memory-utilization": _UTILISATION,
+        "tensor-parallel-size": launch.tensor_parallel,
+        "pipeline-parallel-size": len(launch.gpu_layers) or 1,
+        "cpu-offload-gb": launch.cpu_offload_bytes / GiB,
+        "mm-processor-cache-gb": 0,
+        # No host has this name. With none listed, vLLM fetches any URL that a request holds.
+        "allowed-media-domains": "invalid",
+    }
+    if launch.gpu_count > 1:
+        values["distributed-executor-backend"] = "mp"  # Under Ray, Ray would choose the GPUs.
+    if task != "generate":
+        values["runner"] = "pooling"
+    return [
+        *("serve", str(order.files.path.absolute())),
+        *(f"--{name}={value}" for name, value in values.items()),
+        # The variable that mounts the sleep routes would also log the requests that fail.
+        *("--no-log-error-stack", "--disable-uvicorn-access-log", "--enable-prompt-tokens-details"),
+        *(["--enable-sleep-mode"] if sleeps(order) else []),
+        *user_arguments(order.spec.args),
+    ]
+
+
+def serve_environment(
+    order: EngineOrder, binary: Path, scratch: Path, cores: int
+) -> dict[str, str]:
+    """`scratch` is a private folder for the sockets between its processes."""
+    launch = order.placement.launch
+    env = engine_environment(order.placement.parts[0].gpus) | _FIXED | _ONE_NODE
+    # It compiles kernels with the tools of its own environment.
+    env["PATH"] = f"{binary.resolve().parent}:{env.get('PATH', '/usr/bin:/bin')}"
+    env["VLLM_RPC_BASE_PATH"] = env["TMPDIR"] = str(scratch)
+    if sleeps(order):
+        env["VLLM_SERVER_DEV_MODE"] = "1"
+    if len(launch.gpu_layers) > 1:
+        env["VLLM_PP_LAYER_PARTITION"] = ",".join(map(str, launch.gpu_layers))
+    if not launch.gpu_layers:
+        env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(cores)}
+    return env | order.spec.env

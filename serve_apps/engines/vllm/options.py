@@ -1,0 +1,90 @@
+"""A model's `args` and `env` go to vLLM as they are, except those that would break the plan."""
+
+import re
+from collections.abc import Mapping
+
+from placement.errors import InputError
+
+_PLACES = "Roost places the model; see `device` and `offload`"
+_MEMORY = "it changes the memory that the plan counted"
+_PRIVATE = "only Roost may reach an engine, and an engine may reach nothing"
+_LOGS = "logs and files must hold no prompts"
+_RUNS = "Roost starts, watches and parks the engine through it"
+
+# A name that ends in * stands for every option that begins so.
+_REFUSED = {
+    "set `context` instead": """
+        max-model-len kv-cache-memory-bytes num-gpu-blocks-override gpu-memory-utilization
+        device-memory-utilization enable-extensible-kv-cache
+    """,
+    "set `slots` instead": "max-num-seqs",
+    "set `kv_type` instead": "kv-cache-dtype*",
+    "set `task` instead": "runner convert",
+    "set `source` instead": "model hf-config-path hf-token revision download-dir",
+    "set `aliases` instead": "served-model-name",
+    "give its options one by one instead": "config",
+    _PLACES: """
+        tp pp dp tensor-parallel-size pipeline-parallel-size data-parallel-* nnodes node-rank
+        master-* decode-context-parallel-size prefill-context-parallel-size device-ids headless
+        distributed-executor-backend enable-elastic-ep enable-eplb cpu-offload-gb offload-*
+    """,
+    _MEMORY: """
+        max-num-batched-tokens speculative-config spec-* enable-lora lora-modules kv-offloading-*
+        mm-processor-cache-gb mm-ipc-gpu-memory-gb disable-hybrid-kv-cache-manager api-server-count
+    """,
+    _PRIVATE: """
+        host port uds api-key ssl-* root-path grpc* kv-transfer-config kv-events-config ec-*
+        weight-transfer-config otlp-traces-endpoint tool-server allowed-local-media-path
+    """,
+    _LOGS: "enable-log-* log-error-stack log-level log-config-file logging-config",
+    _RUNS: "enable-sleep-mode disable-log-stats",
+}
+_REFUSED_ENV = {
+    r"VLLM_PP_LAYER_PARTITION|VLLM_DP_\w+|VLLM_RAY_\w+|VLLM_CPU_KVCACHE_SPACE": _PLACES,
+    r"VLLM_API_KEY|VLLM_HOST_IP|VLLM_RPC_BASE_PATH|VLLM_NO_USAGE_STATS|DO_NOT_TRACK": _PRIVATE,
+    r"VLLM_DEBUG_LOG_\w+|VLLM_LOGGING_\w+|VLLM_CONFIGURE_LOGGING": _LOGS,
+    r"VLLM_SERVER_DEV_MODE|VLLM_USE_RUST_FRONTEND|VLLM_KEEP_ALIVE_ON_ENGINE_DEATH"
+    r"|VLLM_SKIP_MODEL_NAME_VALIDATION": _RUNS,
+}
+_TWO_BYTE_TYPES = ("auto", "half", "float16", "bfloat16")
+
+
+def user_arguments(args: Mapping[str, str | int | float | bool]) -> list[str]:
+    """The command line for a model's `args`. Raises `InputError`."""
+    words = []
+    for key, value in args.items():
+        head, dot, field = key.lstrip("-").partition(".")
+        name = head.replace("_", "-")
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name) or re.search(r"[=\s\0]", field):
+            raise InputError(f"args.{key} is not the long name of an option.")
+        if "\0" in str(value):
+            raise InputError(f"args.{key} holds a NUL character.")
+        if reason := _reason(name.removeprefix("no-"), value):
+            raise InputError(f"args.{key} is refused: {reason}.")
+        if isinstance(value, bool) and not dot:
+            positive = name.removeprefix("no-")
+            words.append(f"--{positive}" if value == (name == positive) else f"--no-{positive}")
+        else:
+            # Joined, so that a value is never taken for an option.
+            text = str(value).lower() if isinstance(value, bool) else value
+            words.append(f"--{name}{dot}{field}={text}")
+    return words
+
+
+def check_variables(env: Mapping[str, str]) -> None:
+    """Raises `InputError`."""
+    for name in env:
+        for pattern, reason in _REFUSED_ENV.items():
+            if re.fullmatch(pattern, name):
+                raise InputError(f"env.{name} is refused: {reason}.")
+
+
+def _reason(name: str, value: object) -> str | None:
+    """vLLM takes any unambiguous beginning of a name for the name, so those are refused too."""
+    if "dtype".startswith(name) and value not in _TWO_BYTE_TYPES:
+        return _MEMORY
+    for reason, names in _REFUSED.items():
+        for refused in names.split():
+            if refused.startswith(name) or (refused[-1] == "*" and name.startswith(refused[:-1])):
+                return reason
+    return None

@@ -1,0 +1,53 @@
+"""What vLLM prints when it fails, beyond what every engine may."""
+
+from placement.failures import Cause
+from serve_apps.engines.diagnosis import DRIVER_ADVICE, SIGNS, Sign
+
+TORCH_ADVICE = "Run `roost doctor`, which prints the command that puts the right torch back."
+
+VLLM_SIGNS = (
+    Sign(
+        Cause.CPU_ONLY_BUILD,
+        r"Torch not compiled with CUDA enabled|lib(?:torch|c10)_cuda\.so: cannot open",
+        "runs on a torch that has no CUDA",
+        TORCH_ADVICE,
+    ),
+    Sign(
+        Cause.MISPLACED,
+        r"Failed to infer device type|No CUDA GPUs are available|Found no NVIDIA driver"
+        r"|NVIDIA driver on your system is too old|CUDA driver version is insufficient",
+        "finds no GPU that it can use",
+        DRIVER_ADVICE,
+    ),
+    Sign(
+        Cause.OUT_OF_MEMORY,
+        r"Free memory on device cuda:\d+ \([\d./]+ GiB\) on startup|CUDA Error: out of memory",
+        "ran out of GPU memory",
+        "Lower the model's `context`, or raise `policy.gpu_headroom` in models.yaml.",
+    ),
+    Sign(
+        Cause.OUT_OF_MEMORY,
+        r"larger than the available KV cache memory",
+        "needs a larger KV cache than was planned",
+        "Lower the model's `context`, or choose another `engine`.",
+    ),
+    Sign(
+        Cause.UNSUPPORTED_ARCHITECTURE,
+        r"are not supported for now|Transformers does not recognize this architecture",
+        "does not know this model's architecture",
+        "Upgrade vLLM, or choose another `engine`.",
+    ),
+    Sign(
+        Cause.BAD_FILE,
+        r"SafetensorError|Cannot find any model weights|weights were not initialized from",
+        "cannot read the model's files",
+        "A file is damaged or missing. Replace the folder, or fetch it again.",
+    ),
+    Sign(
+        Cause.BAD_ARGUMENT,
+        r"error: argument --|error: ambiguous option|validation errors? for \w{1,20}Config\b",
+        "refused an argument",
+        "Correct the model's settings or `args`. The log's tail has vLLM's reason.",
+    ),
+    *SIGNS,
+)

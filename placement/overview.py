@@ -1,0 +1,118 @@
+"""The status JSON arranged for people. The terminal, the dashboard and notebooks all draw this."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, TypedDict
+
+from fit.units import format_duration, format_size
+
+Json = dict[str, Any]
+LOADING_CEILING = 0.95
+"""A load's progress is its time against the expected time, so it never claims to be done."""
+
+
+class Segment(TypedDict):
+    kind: Literal["model", "parked", "other", "headroom", "free", "unknown"]
+    name: str
+    bytes: int
+    size: str
+
+
+class Bar(TypedDict):
+    node: str
+    device: str
+    bytes: int
+    summary: str
+    segments: list[Segment]
+
+
+def overview(status: Json) -> Json:
+    instances = status["instances"]
+    return {
+        "bars": [bar for node in status["nodes"] for bar in _bars(node, instances)],
+        "instances": [_instance(instance) for instance in instances],
+        "queue": [
+            entry | {"waited": format_duration(entry["waited_s"])} for entry in status["queue"]
+        ],
+        "models": status["models"],
+        "decisions": [
+            decision | {"age": f"{_age(decision['age_s'])} ago"} for decision in status["decisions"]
+        ],
+    }
+
+
+def _bars(node: Json, instances: list[Json]) -> Iterator[Bar]:
+    here = [instance for instance in instances if instance["node"] == node["name"]]
+    if node["unified"]:
+        gpus = "".join(f" + {gpu['name'] or 'GPU'}" for gpu in node["gpus"])
+        yield _bar(node["name"], f"RAM{gpus} (unified)", node["ram"], here)
+        return
+    for gpu in node["gpus"]:
+        index = "" if gpu["index"] is None else f" {gpu['index']}"
+        yield _bar(node["name"], f"GPU{index} {gpu['name']}".rstrip(), gpu, here)
+    yield _bar(node["name"], "RAM", node["ram"], here)
+
+
+def _bar(node: str, device: str, pool: Json, instances: list[Json]) -> Bar:
+    """Models count by their claims and `free` is what a newcomer may claim, as the planner sees it.
+
+    Under a cap the bar spans the cap, and other programs show only where they eat into it.
+    """
+    capped = pool["limit"] is not None and pool["limit"] < pool["total"]
+    span = pool["limit"] if capped else pool["total"]
+    segments = [
+        _segment("parked" if i["state"] == "parked" else "model", i["model"], claim)
+        for i in instances
+        if (claim := i["claims"].get(pool["key"]))
+    ]
+    rest = max(0, span - sum(segment["bytes"] for segment in segments))
+    if pool["room"] is None:
+        summary = "free memory is unknown: the probe failed"
+        segments.append(_segment("unknown", "unknown", rest))
+    else:
+        free = min(rest, max(0, pool["room"]))
+        other = min(rest - free, pool["foreign"])
+        whole = f"the --ram cap of {format_size(span)}" if capped else format_size(span)
+        summary = f"{format_size(free)} free of {whole}"
+        if other:
+            segments.append(_segment("other", "other programs", other))
+        if headroom := rest - free - other:
+            segments.append(_segment("headroom", "headroom", headroom))
+        segments.append(_segment("free", "free", free))
+    return Bar(node=node, device=device, bytes=span, summary=summary, segments=segments)
+
+
+def _segment(kind: Any, name: str, size_bytes: int) -> Segment:
+    return Segment(kind=kind, name=name, bytes=size_bytes, size=format_size(size_bytes))
+
+
+def _instance(instance: Json) -> Json:
+    doing, progress = _activity(instance)
+    memory = format_size(sum(instance["claims"].values()))
+    return instance | {"doing": doing, "progress": progress, "memory": memory}
+
+
+def _activity(instance: Json) -> tuple[str, float | None]:
+    """What it is doing, and how far along that is from 0 to 1 where there is a measure."""
+    phase, spent_s, expected_s = (instance[k] for k in ("phase", "phase_s", "expected_start_s"))
+    if phase == "starting" and expected_s:
+        doing = f"starting: {format_duration(spent_s)} of about {format_duration(expected_s)}"
+        return doing, min(spent_s / expected_s, LOADING_CEILING)
+    if instance["running"]:
+        doing = f"{instance['running']} running"
+        doing += f", {instance['waiting']} waiting" if instance["waiting"] else ""
+        doing += "" if phase == "ready" else f", {phase}"
+        done, total = instance["done_tokens"], instance["total_tokens"]
+        if instance["stage"] == "prefill" and done is not None:
+            if total:
+                return f"{doing}, prefill {done:,} of {total:,} tokens", min(done / total, 1.0)
+            return f"{doing}, prefill at {done:,} tokens", None
+        return doing, None
+    if phase == "ready":
+        return f"idle for {_age(instance['idle_s'])}", None
+    return f"{phase} for {_age(spent_s)}", None
+
+
+def _age(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"

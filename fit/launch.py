@@ -15,7 +15,13 @@ KV_BLOCK_BYTES = {
     "iq4_nl": 18,
 }
 """llama.cpp's KV types, with the bytes that 32 values take."""
-VLLM_KV_TYPES = {"f16": "auto", "bf16": "auto", "fp8": "fp8"}
+VLLM_KV_TYPES = {
+    "f16": "auto",
+    "bf16": "auto",
+    "fp8": "fp8",
+    "fp8_e4m3": "fp8_e4m3",
+    "fp8_e5m2": "fp8_e5m2",
+}
 """vLLM's KV types, with the value of `--kv-cache-dtype`."""
 VLLM_BATCH_TOKENS = 2048
 """The value of `--max-num-batched-tokens` for which the estimates hold."""

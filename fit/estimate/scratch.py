@@ -61,7 +61,8 @@ def _has_logits_for_all(shape: ModelShape) -> bool:
 
 def cpu_bytes(need: Scratch) -> int:
     """Only what is touched: of the two inputs for embeddings, a batch fills one."""
-    return need.masks + need.embeddings // 2 + need.activations + need.logits + need.cpu_operands
+    graph = max(need.activations, need.logits + need.embeddings)
+    return need.masks + need.embeddings // 2 + graph + need.cpu_operands
 
 
 def gpu_bytes(need: Scratch, shape: ModelShape, launch: Launch, *, outputs: bool) -> int:

@@ -8,11 +8,11 @@ PAGE_TOKENS = 16
 CUDA_CONTEXT_BYTES = 800 * MiB
 """The context, cuBLAS, and what else lies outside PyTorch's allocator."""
 TENSOR_PARALLEL_BYTES = 3 * GiB
-PIPELINE_BYTES = 512 * MiB
+PIPELINE_BYTES = 768 * MiB
 """NCCL's and the all-reduce kernels' buffers."""
 GRAPH_BYTES = 512 * MiB
 GRAPH_LAYER_BYTES = 16 * MiB
-SAMPLER_BYTES = 32
+SAMPLER_BYTES = 16
 """For each sequence and word of the vocabulary: the logits, and the copies that sorting makes."""
 SERVER_BYTES = 2 * GiB
 WORKER_BYTES = 3 * GiB
@@ -145,7 +145,7 @@ def _layer_token_bytes(shape: ModelShape, launch: Launch, blocks: Blocks) -> int
         blocks.window_values // max(1, blocks.window_layers),
     )
     shards = 1 if shape.dims.latent else min(launch.tensor_parallel, shape.dims.kv_heads)
-    return values // shards * (1 if VLLM_KV_TYPES[launch.kv_type] == "fp8" else 2)
+    return values // shards * (1 if launch.kv_type.startswith("fp8") else 2)
 
 
 def _repeated_kv_bytes(shape: ModelShape, blocks: Blocks, ranks: int) -> int:

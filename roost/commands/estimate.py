@@ -1,0 +1,170 @@
+"""`roost estimate`: the memory of one launch, from a model's headers."""
+
+import argparse
+import json
+from dataclasses import asdict, replace
+
+from pydantic import ValidationError
+
+from fit.estimate import estimate, launch_problem
+from fit.launch import Engine, Footprint, Launch, Usage
+from fit.planner.assembly import SPARE_PER_REPACKED_BYTE
+from fit.planner.sizing import Frame, Sizer
+from fit.request import FitPolicy, FitRequest
+from fit.shape import ModelShape
+from fit.units import format_size
+from placement.catalogue import ModelSpec
+from placement.errors import InputError
+from placement.store import inspect
+from placement.store.records import Inspection
+
+_SPEC_KEYS = (
+    *("source", "context", "slots", "kv_type", "flash_attn", "ubatch", "repack", "prompt_cache"),
+    *("projector", "draft", "task"),
+)
+_SWITCH = {"on": True, "off": False}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="PATH", help="a .gguf file, a folder with config.json, or hf://org/repo")
+    add("--engine", type=str.lower, choices=[engine.value for engine in Engine])
+    add("--context", type=_positive, metavar="N", help="the whole KV pool, in tokens")
+    add("--slots", type=_positive, metavar="N", help="requests that share the context (default 4)")
+    add("--gpu-layers", type=_count, metavar="N", help="default: all; 0 means CPU only")
+    add("--cpu-moe", type=_count, default=0, metavar="N", help="layers whose experts stay in RAM")
+    add("--kv-type", metavar="T", help="such as f16 (the default), q8_0 or, for vllm, fp8")
+    add("--flash-attn", type=str.lower, choices=_SWITCH, help="default: on")
+    add("--ubatch", type=_positive, metavar="N", help="tokens in one step of a prompt")
+    add("--tensor-parallel", type=_positive, default=1, metavar="N", help="vllm: GPUs")
+    add("--repack", type=str.lower, choices=_SWITCH, help="default: as `serve` would do here")
+    add("--prompt-cache", metavar="SIZE", help="RAM for saved conversations (default 0)")
+    add("--projector", metavar="PATH", help="an mmproj file")
+    add("--draft", metavar="PATH", help="a draft model")
+    add("--task", help="generate, embed or rerank; default: what the model declares")
+    add("--json", action="store_true", help="print one JSON document")
+
+
+def run(args: argparse.Namespace) -> int:
+    spec = _spec(args)
+    inspection = inspect(spec)
+    engine = _engine(args, inspection)
+    shape = inspection.shapes[engine]
+    launch = _launch(args, spec, engine, shape)
+    if problem := launch_problem(shape, launch):
+        raise InputError(f"{args.source}: {problem}")
+    if spec.repack is None and _would_repack(shape, launch):
+        launch = replace(launch, repack=True)
+    footprint = estimate(shape, launch)
+    if args.json:
+        print(json.dumps(_as_json(shape, launch, footprint)))
+    else:
+        print(_describe(shape, launch, footprint))
+    return 0
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {2**31 - 1}")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if _count(text) == 0:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
+
+
+def _spec(args: argparse.Namespace) -> ModelSpec:
+    given = {key: value for key in _SPEC_KEYS if (value := getattr(args, key)) is not None}
+    switches = {key: _SWITCH[given[key]] for key in ("flash_attn", "repack") if key in given}
+    try:
+        return ModelSpec.model_validate(given | switches)
+    except ValidationError as error:
+        first = error.errors()[0]
+        keys = [str(key).replace("_", "-") for key in first["loc"][:1] if key != "source"]
+        option = "".join(f"--{key}: " for key in keys)
+        raise InputError(option + first["msg"].removeprefix("Value error, ")) from None
+
+
+def _engine(args: argparse.Namespace, inspection: Inspection) -> Engine:
+    """Safetensors go to vLLM, unless an option is one that only llama.cpp has."""
+    if args.engine or args.tensor_parallel > 1:
+        wanted = [Engine(args.engine or Engine.VLLM)]
+    elif args.gpu_layers is not None or args.cpu_moe or args.ubatch or args.repack:
+        wanted = [Engine.LLAMA_CPP, Engine.VLLM]
+    else:
+        wanted = [Engine.VLLM, Engine.LLAMA_CPP]
+    for engine in wanted:
+        if engine in inspection.shapes:
+            return engine
+    raise InputError(inspection.unusable[wanted[0]])
+
+
+def _launch(args: argparse.Namespace, spec: ModelSpec, engine: Engine, shape: ModelShape) -> Launch:
+    """What the options leave open is chosen as a plan would choose it."""
+    sizer = Sizer(engine, FitRequest(model=spec.source, shapes={engine: shape}, rules=spec.rules))
+    layers = sizer.all_layers if args.gpu_layers is None else min(args.gpu_layers, sizer.all_layers)
+    frame = Frame(1 if layers else 0)
+    if problem := sizer.problem(frame):
+        raise InputError(f"{args.source}: {problem}")
+    return replace(
+        sizer.size(sizer.whole_step(0, frame), frame).launch,
+        gpu_layers=(layers,) if layers else (),
+        cpu_moe=min(args.cpu_moe, shape.layers),
+        tensor_parallel=args.tensor_parallel,
+    )
+
+
+def _would_repack(shape: ModelShape, launch: Launch) -> bool:
+    lean = estimate(shape, launch).host.total
+    copy = estimate(shape, replace(launch, repack=True)).host.total - lean
+    if not copy:
+        return False
+    from placement.probes import Prober
+
+    free = Prober(None).sample({}).ram.free_bytes or 0
+    return copy * SPARE_PER_REPACKED_BYTE <= free - FitPolicy().ram_headroom_bytes - lean
+
+
+def _as_json(shape: ModelShape, launch: Launch, footprint: Footprint) -> dict[str, object]:
+    gpu = footprint.gpus[0] if footprint.gpus else Usage()
+    return {
+        "gpu": asdict(gpu) | {"total": gpu.total},
+        "host": asdict(footprint.host) | {"total": footprint.host.total},
+        "gpu_count": launch.gpu_count,
+        "cautious": footprint.cautious,
+        "architecture": shape.architecture,
+        "layers": shape.layers,
+        "train_context": shape.train_context,
+        "launch": asdict(launch),
+    }
+
+
+def _describe(shape: ModelShape, launch: Launch, footprint: Footprint) -> str:
+    lines = [
+        f"{shape.architecture}, {shape.layers} layers, on {launch.engine}: "
+        f"context {launch.context:,}, {launch.slots} slots, {launch.kv_type} KV",
+        "",
+        " " * 8
+        + "".join(f"{title:>12}" for title in ("weights", "KV", "compute", "overhead", "total")),
+    ]
+    gpu = "GPU" if launch.gpu_count == 1 else f"{launch.gpu_count} x GPU"
+    for name, usage in (*((gpu, usage) for usage in footprint.gpus[:1]), ("RAM", footprint.host)):
+        sizes = (*asdict(usage).values(), usage.total)
+        lines.append(f"{name:<8}" + "".join(f"{format_size(n) if n else '-':>12}" for n in sizes))
+    notes = _notes(shape, launch, footprint)
+    return "\n".join([*lines, "", *notes] if notes else lines)
+
+
+def _notes(shape: ModelShape, launch: Launch, footprint: Footprint) -> list[str]:
+    notes = []
+    if footprint.cautious:
+        notes.append("Roost does not know this architecture, so the estimate is cautious.")
+    if launch.context > shape.train_context:
+        notes.append(f"The model was trained on a context of {shape.train_context:,}.")
+    if launch.repack:
+        notes.append("The overhead holds a repacked copy of the weights; see --repack off.")
+    if launch.engine is Engine.LLAMA_CPP and not (launch.prompt_cache_bytes or shape.encoder):
+        notes.append("With RAM to spare, `serve` adds a prompt cache; see --prompt-cache.")
+    return notes

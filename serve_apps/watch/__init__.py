@@ -1,0 +1,41 @@
+"""What people and Prometheus see of a live Roost: the dashboard, the metrics and the trace."""
+
+from aiohttp import web
+
+from placement.home import roost_home
+from placement.overview import overview
+from serve_apps.gateway.access import Need
+from serve_apps.gateway.errors import json_response
+from serve_apps.gateway.inference import Inference
+from serve_apps.gateway.operations import Operations
+from serve_apps.gateway.server import Endpoint
+from serve_apps.watch.dashboard import Dashboard
+from serve_apps.watch.metrics import Metrics
+from serve_apps.watch.recorder import Recorder
+from serve_apps.watch.trace import Trace
+
+
+def watch(inference: Inference, operations: Operations, node_name: str) -> list[Endpoint]:
+    """Observe this gateway's requests, and return the routes that show them."""
+    trace = Trace(roost_home() / "traces", node_name)
+    metrics = Metrics(lambda: operations.ask("status"), lambda: trace.dropped)
+    recorder = Recorder(metrics.count, trace.append)
+    inference.observers.append(recorder.observe)
+
+    async def serve_metrics(request: web.Request) -> web.Response:
+        recorder.flush()
+        return await metrics.serve(request)
+
+    async def serve_trace(request: web.Request) -> web.StreamResponse:
+        recorder.flush()
+        return await trace.serve(request)
+
+    async def serve_overview(_: web.Request) -> web.Response:
+        return json_response(overview(await operations.ask("status")))
+
+    return [
+        ("GET", "/", Need.NOTHING, Dashboard().serve),
+        ("GET", "/metrics", Need.USE, serve_metrics),
+        ("GET", "/roost/trace", Need.USE, serve_trace),
+        ("GET", "/roost/overview", Need.USE, serve_overview),
+    ]

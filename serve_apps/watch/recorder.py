@@ -1,0 +1,81 @@
+"""Turning finished requests into figures, off the path of their replies."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from serve_apps.gateway.inference import Outcome
+from serve_apps.watch import tokens
+
+DELAY_S = 0.25
+BATCH = 32
+"""Small, so that working through one holds up no stream for long."""
+HEAD_BYTES = 1024
+TAIL_BYTES = 1536
+"""Counts stand at one end of a reply or the other."""
+
+
+class Served(NamedTuple):
+    """All that is kept of a request."""
+
+    arrived_at: float
+    model: str
+    input_tokens: int
+    output_tokens: int
+    first_byte_s: float | None
+    total_s: float
+    outcome: str
+    cold: bool
+    streamed: bool
+    estimated: bool
+    """The engine did not report both counts."""
+
+
+class Recorder:
+    def __init__(self, *sinks: Callable[[list[Served]], None]) -> None:
+        self._sinks = sinks
+        self._pending: list[tuple[Outcome, float]] = []
+        self._timer: asyncio.Handle | None = None
+        self._last_output: dict[str, int] = {}
+
+    def observe(self, outcome: Outcome) -> None:
+        self._pending.append((outcome, time.monotonic()))
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(DELAY_S, self.flush)
+        elif len(self._pending) == BATCH:
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    def flush(self) -> None:
+        if self._timer is None:
+            return
+        self._timer.cancel()
+        pending, self._pending, self._timer = self._pending, [], None
+        batch = [self._served(outcome, ended_at) for outcome, ended_at in pending]
+        for sink in self._sinks:
+            sink(batch)
+
+    def _served(self, outcome: Outcome, ended_at: float) -> Served:
+        ends = outcome.head[:HEAD_BYTES] + b"\0" + outcome.tail[-TAIL_BYTES:]
+        read, written = tokens.reported(ends)
+        if outcome.code != "ok":
+            written = None
+        estimated = read is None or written is None
+        if written is None:
+            # A stream has about a token in each event. A request that got nothing would have been
+            # answered at some length on better hardware, so it borrows its model's last one.
+            written = outcome.events or self._last_output.get(outcome.model, 1)
+        if outcome.code == "ok":
+            self._last_output[outcome.model] = written
+        return Served(
+            outcome.arrived_at,
+            outcome.model,
+            tokens.estimated_input(outcome.request) if read is None else read,
+            written,
+            outcome.first_byte_s,
+            ended_at - outcome.arrived_at,
+            outcome.code,
+            outcome.cold,
+            outcome.request.get("stream") is True,
+            estimated,
+        )

@@ -29,12 +29,14 @@ class Device:
     """None if NVML cannot open it."""
     integrated: bool = False
     bandwidth_bytes_s: float | None = None
+    compute_capability: tuple[int, int] | None = None
 
 
 def open_card(nvml: Any, index: int) -> list[Device]:
     """The card, or its instances if MIG is on. Raises `NVMLError`."""
     handle = nvml.nvmlDeviceGetHandleByIndex(index)
     uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+    capability = _compute_capability(nvml, handle)
     if not _mig_enabled(nvml, handle):
         card = Device(
             uuid=uuid,
@@ -44,6 +46,7 @@ def open_card(nvml: Any, index: int) -> list[Device]:
             handle=handle,
             integrated=any(word in _INTEGRATED_NAMES for word in name.split()),
             bandwidth_bytes_s=_bandwidth_bytes_s(nvml, handle),
+            compute_capability=capability,
         )
         return [card]
     instances = []
@@ -57,6 +60,7 @@ def open_card(nvml: Any, index: int) -> list[Device]:
                     card_uuid=uuid,
                     name=nvml.nvmlDeviceGetName(part),
                     handle=part,
+                    compute_capability=capability,
                 )
             )
     return instances or [unopened(index, f"{name} in MIG mode with no instance")]
@@ -113,6 +117,14 @@ def _mig_enabled(nvml: Any, handle: Any) -> bool:
         return bool(nvml.nvmlDeviceGetMigMode(handle)[0] == nvml.NVML_DEVICE_MIG_ENABLE)
     except (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound):
         return False
+
+
+def _compute_capability(nvml: Any, handle: Any) -> tuple[int, int] | None:
+    try:
+        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    except nvml.NVMLError:
+        return None
+    return major, minor
 
 
 def _bandwidth_bytes_s(nvml: Any, handle: Any) -> float | None:

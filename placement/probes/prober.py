@@ -53,6 +53,9 @@ class Prober:
             held=held,
             gpu_error=self._gpus.error,
             cuda_version=self._gpus.cuda_version,
+            compute_capability=min(
+                filter(None, (gpu.device.compute_capability for gpu in readings)), default=None
+            ),
         )
 
     def _family(self, name: str, leader: int) -> Family:

@@ -23,3 +23,5 @@ class Sample:
     """Why a GPU's free bytes are unknown."""
     cuda_version: tuple[int, int] | None = None
     """The newest CUDA that the driver runs."""
+    compute_capability: tuple[int, int] | None = None
+    """That of the oldest GPU."""

@@ -23,6 +23,7 @@ SHADOW_FOLDER = Path(__file__).with_name("fake_nvml_path")
 def card(total=24 * GiB, *, name="NVIDIA GeForce RTX 4090", prefix="GPU", **settings):
     """`mig` is a list of `card(prefix="MIG")`, with None for an unused slot."""
     defaults = {"foreign": 0, "reserved": 0, "error": "", "memory_error": "", "mig": None}
+    defaults["capability"] = (8, 9)
     return {"uuid": f"{prefix}-{uuid.uuid4()}", "name": name, "total": total} | defaults | settings
 
 

@@ -30,12 +30,13 @@ class FakeVllm:
         self.folder = Path(folder)
         venv.create(self.folder, symlinks=True)
         self.python, self.binary = self.folder / "bin/python", self.folder / "bin/vllm"
-        site = self.folder / f"lib/python3.{sys.version_info.minor}/site-packages"
+        self.site = site = self.folder / f"lib/python3.{sys.version_info.minor}/site-packages"
         files = {
             f"vllm-{version}.dist-info/METADATA": (
                 f"Name: vllm\nVersion: {version}\nRequires-Dist: torch==2.14.0\n"
             ),
-            "torch/__init__.py": "",
+            "torch/__init__.py": "class cuda:\n    init = staticmethod(lambda: None)\n",
+            "vllm/__init__.py": "",
             "torch/version.py": f"__version__ = {torch!r}\ncuda = {cuda!r}\n",
         }
         for name, text in files.items():

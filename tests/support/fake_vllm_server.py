@@ -68,6 +68,13 @@ def say(line):
     print(f"(EngineCore pid={os.getpid()}) INFO {line}", flush=True)
 
 
+def core_dies(error):
+    """Its own traceback is followed by the server's, which does not repeat the cause."""
+    print(f"(EngineCore pid=1) ERROR 01-01 00:00:00 [core.py:1510] {error}")
+    print('(APIServer pid=2)   File "contextlib.py", line 210, in __aenter__\n' * 60, flush=True)
+    sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
+
+
 def refusal(message, status=400):
     error = {"message": message, "type": "BadRequestError", "param": None, "code": status}
     return web.json_response({"error": error}, status=status)
@@ -130,9 +137,9 @@ class Server:
         for memory in self.gpu_memory():
             figures = f"{memory.free / GiB:.2f}/{memory.total / GiB:.2f} GiB"
             if memory.free < memory.total * args.gpu_memory_utilization:
-                sys.exit(f"ValueError: Free memory on device cuda:0 ({figures}) on startup is less")
+                core_dies(f"ValueError: Free memory on device cuda:0 ({figures}) on startup")
             if memory.free < self.full_bytes():
-                sys.exit("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB")
+                core_dies("torch.OutOfMemoryError: CUDA out of memory.")
         if self.told("worker"):
             code = (
                 "import mmap, os, time\n"

@@ -7,7 +7,7 @@ from fit.launch import VLLM_BATCH_TOKENS, VLLM_KV_TYPES
 from fit.units import GiB
 from serve_apps.engines.environment import engine_environment
 from serve_apps.engines.interface import EngineOrder
-from serve_apps.engines.tasks import task_of
+from serve_apps.engines.tasks import is_causal, task_of
 from serve_apps.engines.vllm.options import user_arguments
 
 _UTILISATION = 0.01
@@ -37,7 +37,7 @@ def serve_arguments(order: EngineOrder, socket: Path) -> list[str]:
         "max-num-seqs": launch.slots,
         # An encoder takes a text in one step.
         "max-num-batched-tokens": max(
-            VLLM_BATCH_TOKENS, launch.slots, launch.context if shape.encoder else 0
+            VLLM_BATCH_TOKENS, launch.slots, 0 if is_causal(shape) else launch.context
         ),
         "kv-cache-memory-bytes": vllm_kv_bytes(shape, launch),
         "kv-cache-dtype": VLLM_KV_TYPES[launch.kv_type],

@@ -35,6 +35,7 @@ _REFUSED = {
     _PRIVATE: """
         host port uds api-key ssl-* root-path grpc* kv-transfer-config kv-events-config ec-*
         weight-transfer-config otlp-traces-endpoint tool-server allowed-local-media-path
+        allowed-media-domains
     """,
     _LOGS: "enable-log-* log-error-stack log-level log-config-file logging-config",
     _RUNS: "enable-sleep-mode disable-log-stats",

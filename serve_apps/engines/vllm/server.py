@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from placement.failures import Cause
 from placement.probes.family import Family
 from serve_apps.engines.group import ProcessGroup
 from serve_apps.engines.interface import EngineFailed, EngineOrder, Progress
+from serve_apps.engines.media import refuse_remote_media
 from serve_apps.engines.process import GuardedProcess
 from serve_apps.engines.tasks import refuse_other_task
 from serve_apps.engines.vllm.command import sleeps
@@ -58,12 +60,18 @@ class VllmServer(GuardedProcess):
         self._segments: set[Path] = set()
         self._progress = ProgressReader(launch.context)
         self._about_to_listen = asyncio.Event()
+        self._first_error = ""
         self._starting = asyncio.create_task(self._start())
         group.ended.add_done_callback(lambda _: self._clean_up())
 
     def saw(self, line: str) -> None:
         if "Application startup complete" in line:
             self._about_to_listen.set()
+        elif error := re.search(r"\bERROR .*?\] ([\w.]+Error: .*)", line):
+            self._first_error = self._first_error or error[1]
+        elif "Engine core initialization failed" in line and self._first_error:
+            # Tracebacks from each of its processes have pushed the cause out of the log's tail.
+            self.log.feed(f"The first error was {self._first_error}\n".encode())
         elif self._gpus and "device_config=cpu" in line:
             self.fail(
                 Cause.CPU_ONLY_BUILD, "was planned for a GPU, but chose the CPU", TORCH_ADVICE
@@ -91,6 +99,8 @@ class VllmServer(GuardedProcess):
     def adapt(self, route: str, request: dict[str, Any]) -> dict[str, Any] | None:
         """vLLM refuses an output limit above its context, where others end with `length`."""
         refuse_other_task(self.order, route)
+        if self.order.files.shape.projector:
+            refuse_remote_media(request)
         context = self.order.placement.launch.context
         lowered = {
             name: context

@@ -94,6 +94,10 @@ def nvmlDeviceGetName(handle):
     return _card(handle)["name"]
 
 
+def nvmlDeviceGetCudaComputeCapability(handle):
+    return tuple(_card(handle)["capability"])
+
+
 def nvmlDeviceGetMigMode(handle):
     _fail("NotSupported" if _card(handle)["mig"] is None else "")
     return [_real.NVML_DEVICE_MIG_ENABLE] * 2

@@ -1,0 +1,56 @@
+"""Checks of a catalogue's models: their settings, their files, and whether they can ever fit."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from fit import Engine, FitRequest, NodeView, Refusal, Snapshot, describe, plan_fit
+from placement.catalogue import Catalogue, ModelSpec
+from placement.catalogue.source import parse_source
+from placement.errors import InputError, ModelError
+from placement.store import inspect
+from serve_apps.doctor import vllm
+from serve_apps.doctor.findings import Finding
+from serve_apps.doctor.installers import install
+from serve_apps.engines import check_settings
+
+
+def check_models(catalogue: Catalogue, config: Path, node: NodeView) -> Iterator[Finding]:
+    for name, spec in catalogue.models.items():
+        try:
+            yield _check(name, spec, catalogue, config, node)
+        except InputError as error:
+            message = f"{config}: models.{name}.{error}"
+            yield Finding("error", name, message, ("sh", "-c", '${EDITOR:-vi} "$0"', str(config)))
+        except ModelError as error:
+            yield Finding("error", name, str(error), _roost("pull", name, config))
+
+
+def _check(
+    name: str, spec: ModelSpec, catalogue: Catalogue, config: Path, node: NodeView
+) -> Finding:
+    engine = spec.rules.engine
+    if engine:
+        check_settings(spec, engine)
+    if engine and engine not in node.engines:
+        command = vllm.INSTALL if engine is Engine.VLLM else install(sys.executable, str(engine))
+        if engine is Engine.LLAMA_CPP:
+            command = ("roost", "doctor", "--fix")
+        return Finding("error", name, f"It needs {engine}, which is not installed.", command)
+    sources = filter(None, (spec.source, spec.projector, spec.draft))
+    if not all(isinstance(parse_source(source), Path) for source in sources):
+        return Finding("ok", name, "It comes from the Hub; `roost pull` checks its files.")
+    inspection = inspect(spec)
+    if engine in inspection.unusable:
+        raise InputError(f"engine: {inspection.unusable[engine]}")
+    request = FitRequest(model=name, shapes=inspection.shapes, rules=spec.rules)
+    outcome = plan_fit(Snapshot(nodes=(node,)), request, catalogue.policy.fit)
+    if isinstance(outcome, Refusal):
+        # Another node of a cluster may take it.
+        return Finding("warning", name, describe(outcome), _roost("plan", name, config))
+    check_settings(spec, outcome.placement.launch.engine)
+    return Finding("ok", name, describe(outcome))
+
+
+def _roost(command: str, name: str, config: Path) -> tuple[str, ...]:
+    return ("roost", command, "--config", str(config), name)

@@ -1,0 +1,85 @@
+"""Checks of vLLM, and of the torch under it."""
+
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+from fit.launch import Engine
+from placement.failures import Cause, Failure
+from placement.probes import Sample
+from serve_apps.doctor.findings import Finding
+from serve_apps.doctor.installers import install
+from serve_apps.doctor.machine import check_shared_memory
+from serve_apps.doctor.trials import trial
+from serve_apps.engines.vllm.installation import Installation, survey
+from serve_apps.engines.vllm.signs import VLLM_SIGNS
+
+SUBJECT = str(Engine.VLLM)
+INSTALL = ("sh", "-c", "python3 -m venv vllm-env && vllm-env/bin/pip install vllm")
+
+# Its kernels are loaded without importing the package, which is slow.
+_TRY_KERNELS = """
+import ctypes, importlib.util, pathlib, torch
+for library in pathlib.Path(importlib.util.find_spec("vllm").origin).parent.glob("_C*.so"):
+    ctypes.CDLL(str(library))
+torch.cuda.init()
+"""
+_TORCH_INDEX = "https://download.pytorch.org/whl/cu130"
+_TORCH_FAMILY = ("torch==", "torchvision==", "torchaudio==")
+
+
+def check_vllm(sample: Sample, binary: Path | None) -> Iterator[Finding]:
+    if binary is None:
+        yield Finding("ok", SUBJECT, "It is not installed, and is optional.")
+    elif (found := survey(binary)) is None:
+        yield _through_its_command(sample, binary)
+    elif found.for_cpu:
+        message = f"vllm {found.version} is a build for the CPU."
+        if sample.gpus:
+            yield Finding("warning", SUBJECT, message, INSTALL)
+        else:
+            yield Finding("ok", SUBJECT, message)
+    else:
+        yield _official_build(sample, found)
+        if len(sample.gpus) > 1:
+            yield from check_shared_memory()
+
+
+def _through_its_command(sample: Sample, binary: Path) -> Finding:
+    version = trial([binary, "--version"], sample, VLLM_SIGNS)
+    if isinstance(version, Failure):
+        return Finding("error", SUBJECT, f"{binary}: {version.message}", INSTALL)
+    return Finding("ok", SUBJECT, f"{binary} runs. Its Python is unknown, so torch is unchecked.")
+
+
+def _official_build(sample: Sample, found: Installation) -> Finding:
+    name = f"vllm {found.version}"
+    pins = [each.split(";")[0].strip() for each in found.requires if each.startswith(_TORCH_FAMILY)]
+    wanted = next((pin.removeprefix("torch==") for pin in pins if pin.startswith("torch==")), None)
+    # PyPI's torch for aarch64 has been CPU-only. Its dependencies, CUDA's libraries, come too.
+    index = _TORCH_INDEX if platform.machine() == "aarch64" else None
+    restore = install(found.python, "--force-reinstall", *pins or ["torch"], index=index)
+
+    def fault(message: str, command: tuple[str, ...]) -> Finding:
+        return Finding("error", SUBJECT, f"{name}: {message}", command)
+
+    if found.torch_version is None:
+        return fault("Its torch is missing.", restore)
+    if found.torch_cuda is None:
+        return fault(f"Its torch {found.torch_version} is a CPU-only build.", restore)
+    if wanted and found.torch_version.partition("+")[0] != wanted.partition("+")[0]:
+        return fault(f"It was built for torch {wanted}, not for {found.torch_version}.", restore)
+    if not sample.gpus or sample.gpu_error:
+        message = f"{name} needs a GPU, and none can be used here."
+        return Finding("warning", SUBJECT, message, ("nvidia-smi",))
+    if sample.cuda_version and sample.cuda_version[0] < int(found.torch_cuda.partition(".")[0]):
+        message = f"Its torch needs a driver for CUDA {found.torch_cuda}; update the driver."
+        return fault(message, ("nvidia-smi",))
+    failure = trial([found.python, "-c", _TRY_KERNELS], sample, VLLM_SIGNS)
+    if not isinstance(failure, Failure):
+        return Finding("ok", SUBJECT, f"{name}, on torch {found.torch_version}.")
+    if failure.cause is Cause.MISPLACED:
+        return fault(f"{failure.message} {failure.advice}", ("nvidia-smi",))
+    return fault(
+        failure.message, install(found.python, "--force-reinstall", f"vllm=={found.version}")
+    )

@@ -23,7 +23,8 @@ _DURATION_UNITS = {
     )
     for name in names
 }
-_TERM = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})\s*([a-z]*)\s*")
+_TERM = re.compile(r"((?:[0-9]*\.)?[0-9]+(?:e[-+][0-9]{1,2})?)(?![0-9.])\s*([a-z]*)\s*")
+_MAX_LENGTH = 40
 
 
 def parse_size(value: object) -> int:
@@ -32,25 +33,27 @@ def parse_size(value: object) -> int:
     terms = _terms(text, _SIZE_UNITS)
     if len(terms) == 1 and (terms[0].denominator == 1 or text[-1].isalpha()):
         return round(terms[0])
-    if re.fullmatch(r"[0-9.]+\s*[kmgt]", text, re.IGNORECASE):
+    if re.fullmatch(r"[0-9.]{1,20}\s*[kmgt]", text, re.IGNORECASE):
         raise ValueError(f"{text!r} is ambiguous; write {text.upper()}iB or {text.upper()}B")
-    raise ValueError(f"{text[:40]!r} is not a size; write one like 24GiB, 1.5 GB or 512MiB")
+    raise ValueError(
+        f"{text[:_MAX_LENGTH]!r} is not a size; write one like 24GiB, 1.5 GB or 512MiB"
+    )
 
 
 def parse_duration(value: object) -> float:
     """Seconds, from `30s`, `5m`, `1h30m` or a bare number. Raises ValueError."""
     text = str(value).strip()
-    terms = _terms(text, _DURATION_UNITS)
-    if len(terms) == 1 or (terms and re.fullmatch(r"(?:[0-9.]+\s*[a-zA-Z]+\s*)+", text)):
+    if terms := _terms(text, _DURATION_UNITS):
         return float(sum(terms))
-    raise ValueError(f"{text[:40]!r} is not a duration; write one like 30s, 5m or 1.5h")
+    raise ValueError(f"{text[:_MAX_LENGTH]!r} is not a duration; write one like 30s, 5m or 1.5h")
 
 
 def _terms(text: str, units: Mapping[str, int | Fraction]) -> list[Fraction]:
     """The value of each number with its unit; empty unless they make up the whole text."""
-    text = text.lower()
-    found = _TERM.findall(text)
-    if _TERM.sub("", text) or any(unit not in units for _, unit in found):
+    if len(text) > _MAX_LENGTH or _TERM.sub("", text.lower()):
+        return []
+    found = _TERM.findall(text.lower())
+    if any(unit not in units or (not unit and len(found) > 1) for _, unit in found):
         return []
     return [Fraction(number) * units[unit] for number, unit in found]
 

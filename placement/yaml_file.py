@@ -1,5 +1,6 @@
 """Reads a user's YAML file into a pydantic model, or says which line to mend and how."""
 
+import gc
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,10 +12,15 @@ from pydantic_core import ErrorDetails
 
 from fit.units import MiB
 from placement.errors import InputError
-from placement.yaml_tree import Node, TreeError, read_tree
+from placement.yaml_tree import TOO_DEEP, Node, TreeError, read_tree
 
 MAX_FILE_BYTES = 8 * MiB
 _MAX_PROBLEMS = 10
+_SUSPECTS = {
+    "```": "remove the ``` lines around the text",
+    "\N{NO-BREAK SPACE}": "this line or the one above has a no-break space: retype its spaces",
+    "\t": "indent with spaces, not tabs",
+}
 _MAPPINGS = ("dict_type", "model_type")
 _LISTS = ("list_type", "tuple_type", "set_type", "frozen_set_type")
 
@@ -32,6 +38,16 @@ class MisplacedValueError(ValueError):
 
 def load_yaml(path: Path | str, model: type[Model]) -> Model:
     """Validators find the file's folder under "folder" in their context. Raises InputError."""
+    collecting = gc.isenabled()
+    gc.disable()  # Nothing made here is a cycle, and looking for one doubles a large file's time.
+    try:
+        return _load(path, model)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _load(path: Path | str, model: type[Model]) -> Model:
     root = _read(Path(path), model)
     context = {"folder": Path(path).absolute().parent}
     while True:
@@ -82,11 +98,15 @@ def _read(path: Path, model: type[BaseModel]) -> Node:
 
 def _describe_syntax(path: Path, content: bytes, error: yaml.MarkedYAMLError) -> str:
     line = error.problem_mark.line if error.problem_mark else 0
+    if "nesting depth" in (error.problem or ""):
+        return f"{path}:{line + 1}: {TOO_DEEP}"
     problem = f"{path}:{line + 1}: not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != line:
         problem += f" {error.context} from line {error.context_mark.line + 1}"
-    if b"\t" in b"".join(content.splitlines()[line : line + 1]):
-        return f"{problem}; indent with spaces, not tabs"
+    nearby = b"".join(content.splitlines()[max(0, line - 1) : line + 1])
+    for suspect, mend in _SUSPECTS.items():
+        if suspect.encode() in nearby:
+            return f"{problem}; {mend}"
     return (
         f"{problem}; check the indentation, put a space after each colon, "
         "and quote a value that holds punctuation"

@@ -13,6 +13,7 @@ import yaml
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
 """With every alias counted at its full size."""
+TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH} levels"
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
@@ -90,7 +91,7 @@ class _Reader:
     def _count(self, line: int, values: int, depth: int) -> None:
         self._values += values
         if depth > MAX_DEPTH:
-            raise TreeError(line, f"values are nested deeper than the limit of {MAX_DEPTH} levels")
+            raise TreeError(line, TOO_DEEP)
         if self._values > MAX_VALUES:
             raise TreeError(line, f"more than the limit of {MAX_VALUES:,} values, aliases expanded")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from fit.launch import Engine
+from fit.launch import KV_BLOCK_BYTES, VLLM_KV_TYPES, Engine
 from fit.request import Device, FitPolicy, ModelRules, Offload
 from fit.units import GiB, MiB
 from placement.catalogue.names import folded, index_names, near_names
@@ -24,10 +24,6 @@ from placement.quantities import Duration, Size
 from placement.yaml_file import MisplacedValueError
 
 Task = Literal["auto", "generate", "embed", "rerank"]
-KV_TYPES = (
-    *("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"),
-    *("fp8", "fp8_e4m3", "fp8_e5m2"),
-)
 MAX_SLOTS = 1024
 
 
@@ -83,7 +79,7 @@ class ModelSpec(Section):
     slots: Annotated[Count, Field(le=MAX_SLOTS)] = 4
     max_tokens: Count | None = None
     """The output limit of requests that give none."""
-    kv_type: Annotated[str, one_of(*KV_TYPES)] = "f16"
+    kv_type: Annotated[str, one_of(*KV_BLOCK_BYTES | VLLM_KV_TYPES)] = "f16"
     flash_attn: bool = True
     ubatch: Count | None = None
     repack: bool | None = None
@@ -135,6 +131,12 @@ class ModelSpec(Section):
 class EngineSettings(Section):
     binary: LocalPath | None = None
     sha256: Digest | None = None
+
+    @model_validator(mode="after")
+    def _pins_a_binary(self) -> Self:
+        if self.sha256 and not self.binary:
+            raise MisplacedValueError(["sha256"], "there is no file to check; add `binary`")
+        return self
 
 
 class Policy(Section):

@@ -170,6 +170,8 @@ def _add_vocabulary(
     special.special_token_ids.pop("cls", None)
     _frame(special, tokenizer)
     special.add_to_gguf(writer, quiet=True)
+    if isinstance(tidy := _settings(folder).get("clean_up_tokenization_spaces"), bool):
+        writer.add_bool("tokenizer.ggml.clean_spaces", tidy)
 
 
 def _frame(special: gguf.SpecialVocab, tokenizer: Any) -> None:

@@ -4,16 +4,15 @@ import io
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from huggingface_hub import (
+    HfApi,
     constants,
     errors,
-    get_cached_repo_tree,
     get_session,
     hf_hub_url,
-    model_info,
     snapshot_download,
 )
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
@@ -36,6 +35,9 @@ logging.getLogger(snapshot_download.__module__).addFilter(
 
 _FIRST_READ_BYTES = 128 * KiB
 _LARGEST_READ_BYTES = 4 * MiB
+
+_unlisted: set[Path] = set()
+"""Snapshots served without a listing, so that an absent Hub is waited for only once."""
 
 
 @contextmanager
@@ -68,49 +70,31 @@ class _NoBar(tqdm):
         super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def refresh(source: HubSource) -> str:
-    """Caches the revision's present commit and its listing, and no file. Returns the commit."""
+def refresh(source: HubSource) -> Listing:
+    """Caches the revision's present commit and its listing, and downloads no file."""
+    repo, revision = source.repo, source.revision
     with explained("list the repository"):
-        snapshot_download(
-            source.repo, revision=source.revision, ignore_patterns="*", tqdm_class=_NoBar
-        )
-    return hub_cache.cached_commit(source)
-
-
-def update(source: HubSource) -> None:
-    """As `refresh`, but a Hub that is out of reach is an error even with files in the cache."""
-    with explained("look for a newer revision"):
-        model_info(source.repo, revision=source.revision)
-    refresh(source)
+        # `snapshot_download` has no time limit, and hides a Hub that is out of reach.
+        HfApi().model_info(repo, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        snapshot_download(repo, revision=revision, ignore_patterns="*", tqdm_class=_NoBar)
+    commit = hub_cache.cached_commit(source)
+    if (found := hub_cache.cached_listing(repo, commit)) is None:
+        raise ModelError(f"cannot keep the repository's listing in {hub_cache.repo_folder(repo)}")
+    return found
 
 
 def listing(source: HubSource) -> Listing:
+    """Falls back on the files in the cache when the Hub cannot be asked."""
     commit = hub_cache.cached_commit(source)
-    if hub_cache.snapshot_folder(source.repo, commit).is_dir():
-        return _listing_once(source, constants.HF_HUB_CACHE, commit)
-    return _listing(source)
-
-
-def _listing(source: HubSource) -> Listing:
-    commit = refresh(source)
-    if (found := hub_cache.cached_listing(source.repo, commit)) is not None:
-        return found
-    try:
-        tree = get_cached_repo_tree(source.repo, revision=commit)
-    except errors.CachedRepoTreeNotFoundError:
-        return hub_cache.snapshot_listing(source.repo, commit)
-    return {
-        file.path: HubFile(
-            repo=source.repo, commit=commit, name=file.path, size=file.size, blob_id=file.blob_id
-        )
-        for file in tree
-    }
-
-
-@lru_cache(maxsize=1024)
-def _listing_once(source: HubSource, cache: str, commit: str) -> Listing:
-    """With files here and no listing, a Hub that is out of reach is waited for only once."""
-    return _listing(source)
+    folder = hub_cache.snapshot_folder(source.repo, commit)
+    if folder not in _unlisted:
+        try:
+            return refresh(source)
+        except ModelError:
+            if not folder.is_dir():
+                raise
+            _unlisted.add(folder)
+    return hub_cache.snapshot_listing(source.repo, commit)
 
 
 def url_of(file: HubFile) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -37,6 +37,8 @@ class Parts:
     quantize: str | None
     projector: Located | None
     draft: Located | None
+    pooled: bool
+    """It is run to embed or rank, whatever else it could do."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> Self:
@@ -45,6 +47,7 @@ class Parts:
             spec.quantize,
             locate(spec.projector, projector=True) if spec.projector else None,
             locate(spec.draft) if spec.draft else None,
+            spec.task in ("embed", "rerank"),
         )
 
     def used_by(self, engine: Engine) -> list[Located]:
@@ -66,8 +69,9 @@ class Parts:
 
     def shape(self, engine: Engine) -> ModelShape:
         """Raises ModelError, which says why the engine cannot run the model."""
+        shape = self._shape(self.main, engine)
         return _assemble(
-            self._shape(self.main, engine),
+            replace(shape, encoder=True) if self.pooled else shape,
             self.projector if engine in _GGUF_ENGINES else None,
             self._shape(self.draft, engine) if self.draft else None,
         )
@@ -140,7 +144,7 @@ def _shapes(part: Located, quantize: str | None) -> Mapping[Engine, ModelShape |
             raise ModelError("is GGUF already, and `quantize` is for safetensors; remove the key")
         refusal = "vllm does not read GGUF; use llama.cpp, or the model's safetensors"
         return {Engine.VLLM: refusal} | dict.fromkeys(_GGUF_ENGINES, _gguf_shape(part.weights))
-    config = read_config(part.config)
+    config = _read_config(part.config)
     converted: ModelShape | str
     with _opened(part.weights) as streams:
         native: ModelShape | str = read_safetensors(config, streams)
@@ -156,9 +160,11 @@ def _shapes(part: Located, quantize: str | None) -> Mapping[Engine, ModelShape |
     return {Engine.VLLM: native} | dict.fromkeys(_GGUF_ENGINES, converted)
 
 
-def read_config(file: SourceFile) -> Config:
+def _read_config(file: SourceFile) -> Config:
+    if file.origin.size > MAX_CONFIG_BYTES:
+        raise ModelError(f"config.json is larger than the limit of {MAX_CONFIG_BYTES // MiB} MiB")
     with file.open() as stream:
-        config = support.parse_json(stream.read(MAX_CONFIG_BYTES), "config.json")
+        config = support.parse_json(stream.read(file.origin.size), "config.json")
     if not isinstance(config, dict):
         raise ModelError("config.json does not hold a JSON object")
     return config

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
             files = fetch(spec, engine)
             sha256 = verified_digest(spec)
         except ModelError as error:
-            print(f"roost: {name}: {error}", file=sys.stderr)
+            print(f"roost: {name}: {str(error).removeprefix(f'{name}: ')}", file=sys.stderr)
             results.append({"model": name, "error": str(error)})
             continue
         size = sum(path.stat().st_size for path in files.weights)
@@ -83,9 +83,12 @@ def _chosen(names: list[str], config: Path) -> tuple[Catalogue, dict[str, ModelS
 
 
 def _has_vllm(catalogue: Catalogue) -> bool:
-    from serve_apps.engines.registry import discover
+    from serve_apps.engines.registry import adapters, verify_binary
 
-    return Engine.VLLM in discover(catalogue.engines)
+    if (adapter := adapters(catalogue.engines).get(Engine.VLLM)) is None:
+        return False
+    verify_binary(adapter.settings)
+    return adapter.abilities() is not None
 
 
 def _update(spec: ModelSpec) -> None:
@@ -94,4 +97,4 @@ def _update(spec: ModelSpec) -> None:
     for source in filter(None, (spec.source, spec.projector, spec.draft)):
         if isinstance(parsed := parse_source(source), HubSource):
             with concerning(source):
-                hub.update(parsed)
+                hub.refresh(parsed)

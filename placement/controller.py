@@ -21,8 +21,8 @@ from placement.mail import POLL_S, Edition, Follow, ToController, ToNode
 from placement.measurements import load_measurements, save_measurements
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
+from placement.scheduler.inspecting import fit_request
 from placement.scheduler.machine import TICK_S, Scheduler
-from placement.scheduler.placing import fit_request
 from placement.scheduler.status import status
 
 TAKEOVER_S = 2.0
@@ -109,16 +109,16 @@ class Controller:
         """What a request for the model would bring about. Changes nothing."""
         cluster, deadline = self._cluster, time.monotonic() + INSPECTION_WAIT_S
         while (model := cluster.models.get(name)) and time.monotonic() < deadline:
-            if cluster.nodes and all(
-                ledger.adopted and node in model.inspections
-                for node, ledger in cluster.nodes.items()
-            ):
+            self._step(on.InspectionAsked(model=name))
+            if cluster.nodes and not cluster.unadopted and not model.files.asked_at:
                 break
             await asyncio.sleep(0.05)
         snapshot = await self.snapshot()
         if model is None or (request := fit_request(cluster, model)) is None:
             return ModelError((model and model.problem) or f"No node has read {name} yet.")
-        outcome = as_json(plan_fit(snapshot, request, cluster.policy.fit), snapshot)
+        outcome = as_json(
+            plan_fit(snapshot, request, cluster.policy.fit), snapshot, cluster.policy.fit
+        )
         return outcome | {"ready_instances": len(model.routes)}
 
     async def unload(self, name: str, timeout_s: float) -> bool:

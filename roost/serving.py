@@ -11,9 +11,12 @@ from fit.launch import Engine
 from placement import store
 from placement.catalogue import Catalogue
 from placement.errors import InputError, RoostError
+from placement.probes import Prober
 from roost import keys
 from roost.client import Client, NotRunning
+from serve_apps.doctor.gpu_build import gpu_build_warning
 from serve_apps.embedded import embedded_ray
+from serve_apps.engines import discover
 from serve_apps.gateway.access import Keys, digest, is_loopback
 
 if TYPE_CHECKING:
@@ -51,6 +54,8 @@ class Listener:
 
 
 def serve(catalogue: Catalogue, listener: Listener, ram_limit_bytes: int | None) -> None:
+    if warning := gpu_build_warning(Prober(None).sample({}), discover(catalogue.engines)):
+        _say(warning)
     stop = threading.Event()
     with embedded_ray():
         # After Ray's start, which installs handlers of its own. `nohup` keeps its meaning.

@@ -70,9 +70,6 @@ class Reply(Protocol):
     """An engine's answer, as it arrives. Closing it cancels the work and frees its place."""
 
     @property
-    def status(self) -> int: ...
-
-    @property
     def streamed(self) -> bool: ...
 
     async def read(self) -> bytes:

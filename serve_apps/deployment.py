@@ -26,6 +26,7 @@ from serve_apps.gateway.server import endpoints, listen
 from serve_apps.link import Link
 from serve_apps.runner.agent import Agent
 from serve_apps.tasks import Tasks
+from serve_apps.watch import watch
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,9 +57,8 @@ class NodeService:
         operations = Operations(self.catalogue, router, controller)
         await agent.start()
         self._tasks.spawn(link.run(self._deliver, self._reattached, router.give_up))
-        self._server = await listen(
-            endpoints(inference, operations), settings.keys, settings.host, settings.port
-        )
+        routes = [*endpoints(inference, operations), *watch(inference, operations, name)]
+        self._server = await listen(routes, settings.keys, settings.host, settings.port)
 
     async def __del__(self) -> None:
         if hasattr(self, "_server"):

@@ -1,5 +1,6 @@
 """Roost on a Ray cluster: one controller, and a runner on each node for as long as it is there."""
 
+import logging
 from typing import Any
 
 import ray
@@ -13,6 +14,7 @@ from serve_apps.deployment import NodeSettings, node_application
 
 NAMESPACE = "roost"
 CONTROLLER_NAME = "roost-controller"
+LOGGING = {"log_level": "WARNING"}
 CONTROLLER_CALLS = 100_000
 """Each node keeps a call open, waiting for its mail."""
 
@@ -33,7 +35,8 @@ class Fleet:
             )
             .remote(catalogue, roost_home())
         )
-        serve.start(proxy_location="Disabled")
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        serve.start(proxy_location="Disabled", logging_config=LOGGING)
 
     def reconcile(self) -> None:
         alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
@@ -48,7 +51,7 @@ class Fleet:
             self._runners[node_id] = name
             gpus = alive[node_id]["Resources"].get("GPU", 0)
             application = node_application(name, node_id, gpus, self.controller, self._settings)
-            targets.append(serve.RunTarget(application, _application_name(node_id), None))
+            targets.append(serve.RunTarget(application, _application_name(node_id), None, LOGGING))
         if targets:
             serve.run_many(targets, wait_for_applications_running=False)
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from placement.scheduler.commands import Route
 from serve_apps.calls import ApiError, Broken, Call, Missed, Reply, Runners
-from serve_apps.gateway.errors import engine_error
 from serve_apps.gateway.routing import Router
 
 ENGINE_RETRIES = 2
@@ -92,10 +91,8 @@ class Dispatcher:
         try:
             reply = await self._runners.open(route, call)
             chunks = [await reply.read()]
-            while chunks[-1] and not (reply.streamed and reply.status == 200):
+            while chunks[-1] and not reply.streamed:
                 chunks.append(await reply.read())
-            if reply.status != 200:
-                raise engine_error(reply.status, b"".join(chunks))
         except BaseException:
             self.finish(route, reply)
             raise

@@ -63,22 +63,3 @@ def error_event(error: ApiError, path: str) -> bytes:
 def json_response(content: object, status: int = 200) -> web.Response:
     body = msgspec.json.encode(content)
     return web.Response(body=body, status=status, content_type="application/json")
-
-
-def engine_error(status: int, body: bytes) -> ApiError:
-    """An engine's refusal under Roost's codes, with its message and figures."""
-    try:
-        error = msgspec.json.decode(body)["error"]
-        message = str(error["message"])
-    except (msgspec.DecodeError, KeyError, TypeError):
-        error, message = {}, f"The engine answered with status {status}."
-    details = {k: v for k, v in error.items() if k not in ("message", "type", "code")}
-    if (
-        error.get("type") == "exceed_context_size_error"
-        or error.get("code") == "context_length_exceeded"
-        or "maximum context length" in message
-    ):
-        return ApiError("context_length_exceeded", message, details)
-    if status in (404, 501):
-        return ApiError("unsupported", message, details)
-    return ApiError("invalid_request" if status < 500 else "engine_error", message, details)

@@ -27,12 +27,15 @@ class Outcome:
     path: str
     arrived_at: float
     """On the monotonic clock."""
+    request: dict[str, Any]
     code: str = "client_left"
     """`ok`, or the error's code."""
     cold: bool = False
     first_byte_s: float | None = None
+    events: int = 0
+    head: bytes = b""
     tail: bytes = b""
-    """The reply's last bytes, which hold its token counts. Never to be stored."""
+    """The reply's first and last bytes hold its token counts. They are never to be stored."""
 
 
 class Inference:
@@ -45,11 +48,12 @@ class Inference:
         arrived_at, catalogue = time.monotonic(), self._catalogue()
         call = _call(request.path, await request.read(), catalogue)
         may_evict = request.headers.get("x-roost-evict", "").lower() != "never"
-        outcome = Outcome(call.model, call.path, arrived_at)
+        outcome = Outcome(call.model, call.path, arrived_at, call.request)
         policy = catalogue.policy
         try:
             answer = await self._dispatcher.answer(call, may_evict, policy.queue_timeout)
             outcome.cold, outcome.first_byte_s = answer.cold, time.monotonic() - arrived_at
+            outcome.head = answer.head
             try:
                 if answer.reply.streamed:
                     return await _relay(request, answer, outcome, policy.stall_timeout / 2)
@@ -136,6 +140,7 @@ async def _relay(
                 async with asyncio.timeout(write_timeout_s):
                     await response.write(chunk)
                 outcome.tail, previous = previous + chunk, chunk
+                outcome.events += chunk.count(b"\n\n")
                 chunk = await answer.reply.read()
             outcome.code = "ok"
         except ApiError as error:

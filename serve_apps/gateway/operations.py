@@ -22,7 +22,7 @@ UNLOAD_WAIT_S = 30.0
 
 class Operations:
     def __init__(self, catalogue: Callable[[], Catalogue], router: Router, controller: Any) -> None:
-        self._catalogue = catalogue
+        self.catalogue = catalogue
         self._router = router
         self._controller = controller
         self._started = int(time.time())
@@ -31,12 +31,12 @@ class Operations:
         return json_response({"status": "ok"})
 
     async def models(self, _: web.Request) -> web.Response:
-        listed = [self._model_json(name) for name in self._catalogue().models]
+        listed = [self._model_json(name) for name in self.catalogue().models]
         return json_response({"object": "list", "data": listed})
 
     async def model(self, request: web.Request) -> web.Response:
         return json_response(
-            self._model_json(resolve(self._catalogue(), request.match_info["name"]))
+            self._model_json(resolve(self.catalogue(), request.match_info["name"]))
         )
 
     async def status(self, _: web.Request) -> web.Response:
@@ -57,7 +57,7 @@ class Operations:
 
     async def unload(self, request: web.Request) -> web.Response:
         name = await self._named(request)
-        spec = self._catalogue().models[name]
+        spec = self.catalogue().models[name]
         if spec.pinned or spec.replicas.min:
             key = "pinned" if spec.pinned else "replicas.min"
             raise ApiError("pinned", f"{name} is kept loaded by `{key}`. Remove that, and apply.")
@@ -71,7 +71,7 @@ class Operations:
             first = error.errors()[0]
             message = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
             raise ApiError("invalid_request", message) from None
-        if catalogue.engines != self._catalogue().engines:
+        if catalogue.engines != self.catalogue().engines:
             raise ApiError("invalid_request", "engines: this section changes only with a restart.")
         return json_response(await self.ask("apply", catalogue))
 
@@ -88,7 +88,7 @@ class Operations:
             raise ApiError("controller_unavailable", message, retry_after_s=1.0) from error
 
     async def _named(self, request: web.Request) -> str:
-        return resolve(self._catalogue(), decode_object(await request.read()).get("model"))
+        return resolve(self.catalogue(), decode_object(await request.read()).get("model"))
 
     def _model_json(self, name: str) -> dict[str, object]:
         return {
@@ -96,5 +96,5 @@ class Operations:
             "object": "model",
             "created": self._started,
             "owned_by": "roost",
-            "aliases": self._catalogue().models[name].aliases,
+            "aliases": self.catalogue().models[name].aliases,
         }

@@ -8,6 +8,7 @@ import aiohttp
 
 from serve_apps.calls import ApiError, Broken, Call, Missed
 from serve_apps.engines import EngineProcess
+from serve_apps.runner.refusals import engine_error
 
 HEADERS = {"Content-Type": "application/json"}
 KEEP_ALIVE_S = 2.0
@@ -34,7 +35,6 @@ class Served:
 
 
 class Exchange:
-    status = 0
     streamed = False
 
     def __init__(
@@ -65,11 +65,12 @@ class Exchange:
             self._response = await self.served.session.post(
                 self.call.path, data=self.body, headers=HEADERS, allow_redirects=False
             )
+            if self._response.status != 200:
+                raise await self._refusal(self._response)
         except aiohttp.ClientConnectorError as error:
             raise Missed from error
         except aiohttp.ClientError as error:
             raise self._failure() from error
-        self.status = self._response.status
         self.streamed = self._response.headers.get("Content-Type", "").startswith("text/event-")
         self._prefill_s = time.monotonic() - began
 
@@ -88,6 +89,14 @@ class Exchange:
         if ended := self._ended:
             self._ended = None
             ended(self._prefill_s)
+
+    async def _refusal(self, response: aiohttp.ClientResponse) -> ApiError:
+        """A prompt that is too long comes with its length, which sizes a larger instance."""
+        error = engine_error(response.status, await response.read())
+        if error.code == "context_length_exceeded" and "n_prompt_tokens" not in error.details:
+            tokens = await self.served.process.count_tokens(self.call.path, self.body)
+            error.details = {**error.details, "n_prompt_tokens": tokens}
+        return error
 
     def _failure(self) -> ApiError:
         return self.cause or Broken(

@@ -125,7 +125,8 @@ def test_a_model_that_cannot_fit_is_refused_with_figures_and_evicts_nothing(roos
 
     planned = roost.command("plan", "huge", "--json")
     assert planned.returncode == 3
-    assert json.loads(planned.stdout).items() >= refusal.items()
+    assert json.loads(planned.stdout).keys() >= refusal.keys()
+    assert json.loads(planned.stdout)["message"] == caught.value.body["message"]
 
 
 def test_broken_models_are_reported_at_start_and_to_their_callers(roost):

@@ -79,7 +79,7 @@ def as_json(
             {**_plan_json(other, nodes), "lost_by": _lost_by(other.cost, outcome.cost)}
             for other in outcome.runners_up
         ],
-        "memory": _memory_json(touched, outcome, policy),
+        "memory": _memory_json(touched, None if outcome.running else outcome, policy),
     }
 
 
@@ -103,21 +103,29 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(every[:_NAMES_SHOWN]) + more
 
 
+def _ready_s(plan: Plan) -> float:
+    if plan.running:
+        return 0.0
+    return plan.placement.wake_s if plan.wakes else plan.placement.start_s
+
+
 def _describe_plan(plan: Plan) -> str:
     placement, launch = plan.placement, plan.placement.launch
+    verb = "is already running" if plan.running else "wakes" if plan.wakes else "starts"
     text = (
-        f"{placement.model} {'wakes' if plan.wakes else 'starts'} on "
+        f"{placement.model} {verb} on "
         f"{_listed(part.node for part in placement.parts)} under {launch.engine}, "
         f"{_shape_of(placement)}, with a context of {launch.context}"
     )
+    if plan.running:
+        return f"{text}."
     moves = [
         f"{verb} {_listed(names)}"
         for verb, park in (("parks", True), ("stops", False))
         if (names := [victim.model for victim in plan.victims if victim.park == park])
     ]
-    ready_s = placement.wake_s if plan.wakes else placement.start_s
     moved = f"It {' and '.join(moves)}" if moves else "Nothing has to move"
-    return f"{text}, in about {format_duration(ready_s)}. {moved}."
+    return f"{text}, in about {format_duration(_ready_s(plan))}. {moved}."
 
 
 def _describe_miss(miss: Shortfall) -> str:
@@ -195,7 +203,8 @@ def _plan_json(plan: Plan, nodes: Mapping[str, NodeView]) -> dict[str, Any]:
         "wakes": plan.wakes is not None,
         "victims": [victim.model for victim in plan.victims],
         "parked": [victim.model for victim in plan.victims if victim.park],
-        "ready_in": placement.wake_s if plan.wakes else placement.start_s,
+        "running": plan.running,
+        "ready_in": _ready_s(plan),
         "cost": {
             "total": plan.cost_s,
             **{name.removesuffix("_s"): getattr(plan.cost, name) for name in _CAUSES},

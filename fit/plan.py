@@ -70,6 +70,8 @@ class Plan:
     """Those that stop come first: a victim that parks may need the RAM that they free."""
     wakes: str | None = None
     """The parked instance to wake; None to start a new one."""
+    running: bool = False
+    """`placement` is an instance that is ready now, so there is nothing to do."""
     cost: Cost = Cost()
     runners_up: tuple["Plan", ...] = ()
     """Other plans that were priced, cheapest first."""

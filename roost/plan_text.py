@@ -38,6 +38,7 @@ def _memory(answer: Json) -> Iterator[str]:
     """The pools that change; for a refusal, those of the closest node."""
     pools = [pool for pool in answer["memory"] if pool["before"] != pool["after"]]
     models = dict.fromkeys(share["model"] for pool in pools for share in pool["before"])
+    running = answer["model"] in models
     models.pop(answer["model"], None)
     marks = dict(zip(models, cycle(_LETTERS))) | {answer["model"]: NEWCOMER}
     for pool in pools:
@@ -51,7 +52,7 @@ def _memory(answer: Json) -> Iterator[str]:
             yield _bar("before", pool, pool["before"], marks)
             yield _bar("after", pool, pool["after"], marks)
     if pools:
-        if answer["outcome"] != "plan":
+        if answer["outcome"] != "plan" and not running:
             del marks[answer["model"]]
         legend = [f"{mark} {model}" for model, mark in marks.items()]
         if any(share["parked"] for p in pools for share in p["before"] + (p["after"] or [])):
@@ -96,7 +97,8 @@ def _cost(plan: Json) -> Iterator[str]:
         for key, label in _COST_LABELS.items()
         if cost[key] >= 0.0005
     ]
-    yield f"Cost: {format_duration(cost['total'])} of expected waiting ({', '.join(terms)})"
+    if terms:
+        yield f"Cost: {format_duration(cost['total'])} of expected waiting ({', '.join(terms)})"
 
 
 def _runners_up(plans: Sequence[Json]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from fit.planner.sizing import context_band
 from fit.request import FitPolicy, FitRequest
 from fit.snapshot import Snapshot
 
-__all__ = ["context_band", "plan_fit"]
+__all__ = ["already_running", "context_band", "plan_fit"]
 
 RUNNERS_UP = 3
 _DEFAULT_POLICY = FitPolicy()
@@ -32,6 +32,19 @@ def plan_fit(
         return refuse(job)
     runners_up = tuple([assemble(job, offer) for offer in offers[1 : 1 + RUNNERS_UP]])
     return replace(assemble(job, offers[0]), runners_up=runners_up)
+
+
+def already_running(snapshot: Snapshot, model: str) -> Plan | None:
+    """For a person who asks where a model would go, and means its requests, not a replica."""
+    ready = [
+        resident
+        for node in snapshot.nodes
+        for resident in node.residents
+        if resident.placement.model == model and not resident.parked
+    ]
+    if not ready:
+        return None
+    return Plan(placement=min(ready, key=lambda resident: resident.id).placement, running=True)
 
 
 def _worth_waiting_for(job: Job, best: Offer | None) -> Offer | None:

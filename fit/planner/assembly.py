@@ -110,7 +110,7 @@ def _parked_claims(site: Site, sized: Sized, gpus: tuple[str, ...]) -> dict[str,
     host_bytes = sized.host_bytes - footprint.mapped_bytes
     if site.sizer.engine is Engine.VLLM:
         host_bytes += sum([usage.weights for usage in footprint.gpus])
-    else:
+    elif site.sizer.engine is Engine.LLAMA_CPP:
         host_bytes -= footprint.host.compute
     gpu_bytes = tuple([usage.overhead for usage in footprint.gpus])
     if seen := site.sizer.measured.get(sized.launch):

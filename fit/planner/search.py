@@ -12,15 +12,16 @@ from fit.planner.costs import typical_request_s
 from fit.planner.job import Job
 from fit.planner.ledger import BARE, BARE_BUT_FIXED, EMPTIED, NOW, PATIENT, Account, Holder
 from fit.planner.prospects import Family
-from fit.planner.site import Fitting, Site
+from fit.planner.site import Fitting, Rooms, Site
 from fit.planner.sizing import Sizer
 from fit.planner.timing import times
-from fit.planner.victims import Clearing, Need, clear
+from fit.planner.victims import Clearing, Need, cheapest_first, clear
 from fit.speed import Machine, machine_of
 
 DEVICES_PRICED = 8
 NODES_PRICED = 2
 """How many of a shape's best-ranked prospects are priced in full, not counting dead ends."""
+OFFLOAD_VICTIMS_TRIED = 3
 
 
 class Start(NamedTuple):
@@ -119,7 +120,7 @@ class _Search:
         if floor_s > self._best_s and site.frame.stages > 1:
             return True
         tried: set[Launch] = set()
-        for grade in sorted({top, site.grades - 1}):
+        for grade in self._targets(site, top, reach):
             for fitting, clearing in self._fittings(site, grade, floor_s):
                 if fitting.sized.launch not in tried:
                     tried.add(fitting.sized.launch)
@@ -128,6 +129,21 @@ class _Search:
                 if not clearing.moves:
                     return True
         return bool(tried) or site.best(reach) is not None
+
+    def _targets(self, site: Site, top: int, reach: Rooms) -> list[int]:
+        """The grades to clear room for, best first: all that is within reach, down to the least."""
+        if site.offload is None:
+            return sorted({top, site.grades - 1})
+        # Each grade takes more RAM, and a layer counts for so much that those between matter.
+        rooms = dict(site.rooms(NOW))
+        grades = {top, site.first_grade(rooms)}
+        holders = cheapest_first([device.account for device in site.devices], self._outlook)
+        for holder in holders[:OFFLOAD_VICTIMS_TRIED]:
+            for account in rooms.keys() & holder.frees.keys():
+                rooms[account] += holder.frees[account]
+            grades.add(site.first_grade(rooms))
+        last = site.last_grade_in_ram(reach)
+        return sorted({min(grade, last) for grade in grades if last >= top})
 
     def _fittings(
         self, site: Site, grade: int, floor_s: float

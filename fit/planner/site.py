@@ -1,6 +1,6 @@
 """A set of devices, and the best launch that given room on them allows."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -106,6 +106,11 @@ class Site:
         if self.grades <= 1 or not self._may_fit(self.grades - 1, rooms):
             return self.grades
         return bisect_left(range(self.grades), True, 1, key=lambda g: self._may_fit(g, rooms))
+
+    def last_grade_in_ram(self, rooms: Rooms) -> int:
+        """The furthest offload that the first node's RAM can take; -1 if none."""
+        room = rooms[self.hosts[0].ram]
+        return bisect_right(range(self.grades), room, key=lambda g: self.even(g).host_bytes) - 1
 
     def _may_fit(self, grade: int, rooms: Rooms) -> bool:
         if self.offload is None:

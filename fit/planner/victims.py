@@ -90,6 +90,17 @@ def rough_cost_s(accounts: Sequence[Account], short_bytes: int, outlook: int) ->
     return alone_s
 
 
+def cheapest_first(accounts: Sequence[Account], outlook: int) -> list[Holder]:
+    """The holders that are gone in `outlook`, by their cost for each byte on these accounts."""
+
+    def cost_s(holder: Holder) -> float:
+        size = sum([holder.frees.get(account, 0) for account in accounts])
+        return (min(holder.stop_s, holder.park_s) + holder.resident.drain_s) / (size + 1)
+
+    holders = {holder: None for account in accounts for holder in account.holders}
+    return sorted([holder for holder in holders if holder.outlook <= outlook], key=cost_s)
+
+
 def _choices(
     needs: Sequence[Need], deficits: Sequence[int], outlook: int, waiters: int
 ) -> list[list[Move]]:

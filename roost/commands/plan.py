@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from placement.errors import InputError
-from roost.client import Client, NotRunning, add_url_argument
 from roost.plan_text import render
 
 if TYPE_CHECKING:
@@ -28,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="plan on imagined hardware (default: the running cluster, else this machine)",
     )
-    add_url_argument(parser)
+    parser.add_argument(
+        "--url", help="of the running Roost (default: ROOST_URL, else the local one)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON document")
 
 
@@ -42,6 +43,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _from_the_cluster(args: argparse.Namespace) -> dict[str, Any] | None:
     """None if no Roost runs and the user named none."""
+    from roost.client import Client, NotRunning
+
     client = Client(args.url)
     try:
         return {**client.plan(args.name), "planned_on": f"the cluster at {client.url}"}
@@ -52,7 +55,7 @@ def _from_the_cluster(args: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def _from_files(name: str, config: Path, hardware: Path | None) -> dict[str, Any]:
-    from fit import Engine, FitRequest, ModelShape, as_json, plan_fit
+    from fit import Engine, FitRequest, ModelShape, already_running, as_json, plan_fit
     from placement.catalogue import load_catalogue
     from placement.hardware import load_hardware
     from placement.imagined import imagined_policy, imagined_snapshot
@@ -67,7 +70,7 @@ def _from_files(name: str, config: Path, hardware: Path | None) -> dict[str, Any
     def shapes_of(model: str) -> Mapping[Engine, ModelShape]:
         spec = catalogue.models[model]
         inspection = inspect(spec)
-        if spec.rules.engine in inspection.unusable:
+        if spec.rules.engine and spec.rules.engine in inspection.unusable:
             why = inspection.unusable[spec.rules.engine]
             raise InputError(f"{config}: models.{model}.engine: {why}")
         return inspection.shapes
@@ -78,7 +81,7 @@ def _from_files(name: str, config: Path, hardware: Path | None) -> dict[str, Any
     else:
         policy, snapshot = catalogue.policy.fit, _this_machine(catalogue)
     request = FitRequest(model=model, shapes=shapes_of(model), rules=catalogue.models[model].rules)
-    outcome = plan_fit(snapshot, request, policy)
+    outcome = already_running(snapshot, model) or plan_fit(snapshot, request, policy)
     planned_on = f"the hardware in {hardware}" if hardware else "this machine"
     return {**as_json(outcome, snapshot, policy), "planned_on": planned_on}
 

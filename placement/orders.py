@@ -52,7 +52,23 @@ class Withdraw:
     instance: str
 
 
-Action = Probe | Inspect | Start | Wake | Evict | Withdraw
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Proceed:
+    """Let the first part of a split instance start: its other parts can be reached."""
+
+    instance: str
+    peers: tuple[str, ...] = ()
+    """The other parts' addresses, in order."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Halt:
+    """Stop one part of a split instance at once, because another part is gone."""
+
+    instance: str
+
+
+Action = Probe | Inspect | Start | Wake | Evict | Withdraw | Proceed | Halt
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -38,7 +38,8 @@ LOADING = frozenset({Phase.STARTING, Phase.WAKING})
 COMING = QUEUED | LOADING
 DRAINING = frozenset({Phase.DRAINING_TO_PARK, Phase.DRAINING_TO_STOP})
 TO_PARK = frozenset({Phase.DRAINING_TO_PARK, Phase.PARKING})
-GOING = frozenset({Phase.DRAINING_TO_STOP, Phase.STOPPING, Phase.RELEASING})
+STOPPED = frozenset({Phase.STOPPING, Phase.RELEASING})
+GOING = STOPPED | {Phase.DRAINING_TO_STOP}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,6 +66,8 @@ class InstanceReport:
     bloated: bool = False
     """It has grown well past its plan."""
     pid: int | None = None
+    address: str = ""
+    """Where the first part of a split instance reaches this one."""
     phase_s: float = 0.0
     """Time in this phase."""
     arrived: int = 0
@@ -75,6 +78,8 @@ class InstanceReport:
     """Time with a request running, since it started."""
     idle_s: float = 0.0
     drain_s: float = 0.0
+    service_s: float = 0.0
+    """How long its recent requests ran."""
     cache_s: float = 0.0
     activity: Activity = field(default_factory=Activity)
 

@@ -29,7 +29,7 @@ class Admission:
         self.cache_s = 0.0
         self._busy_s = 0.0
         self._busy_since = now
-        self._service_s = 0.0
+        self.service_s = 0.0
         self._last_prompt_tokens = 0
 
     def arrive(self, now: float, request: int, ticket: Ticket) -> list[NodeCommand]:
@@ -45,7 +45,7 @@ class Admission:
     def end(self, now: float, request: int, prefill_s: float) -> list[NodeCommand]:
         if ticket := self.running.pop(request, None):
             took_s = now - ticket.admitted_at
-            self._service_s += (took_s - self._service_s) * (0.25 if self._service_s else 1)
+            self.service_s += (took_s - self.service_s) * (0.25 if self.service_s else 1)
             # A longer prompt most likely continues the last, and so adds to what is cached.
             if ticket.prompt_tokens > self._last_prompt_tokens:
                 self.cache_s += prefill_s
@@ -64,8 +64,8 @@ class Admission:
     def drain_s(self, now: float) -> float:
         """Expected time to finish all that it has. An overdue request is taken to be half done."""
         ages = [now - ticket.admitted_at for ticket in self.running.values()]
-        longest = max((max(self._service_s - age, age / 2, 1e-3) for age in ages), default=0.0)
-        return longest + self._service_s * len(self.waiting) / self.concurrency
+        longest = max((max(self.service_s - age, age / 2, 1e-3) for age in ages), default=0.0)
+        return longest + self.service_s * len(self.waiting) / self.concurrency
 
     def _tokens(self, ticket: Ticket) -> int:
         if ticket.output_tokens is None:

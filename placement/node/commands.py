@@ -30,6 +30,8 @@ class Prefetch:
 class StartEngine:
     instance: str
     placement: Placement
+    peers: tuple[str, ...] = ()
+    """For the first part of a split instance: the other parts' addresses, in order."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

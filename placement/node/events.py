@@ -27,6 +27,8 @@ class EngineSpawned:
     concurrency: int
     shared_pool: bool
     sha256: str | None = None
+    address: str = ""
+    """For a later part of a split instance: where the first part reaches it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -39,16 +39,28 @@ class Instance:
         self.activity = Activity()
         self.requests = Admission(self.id, order.placement.launch.context, now)
         self.evicted_for: str | None = None
-        self._free_before: dict[str, int | None] = {}
+        self.follows = order.placement.parts[0].node != node
+        """It is a later part of a split instance, so its requests run on another node."""
+        self.peers: tuple[str, ...] | None = None
+        if self.follows or len(order.placement.parts) == 1:
+            self.peers = ()
+        self.address = ""
+        self._foreign_bytes: Mapping[str, int] = {}
         self._credited: dict[str, int] = {}
+        self._last_held: dict[str, int] = {}
+
+    @property
+    def in_use(self) -> bool:
+        return self.follows or bool(self.requests.running)
 
     def enter(self, phase: Phase, now: float) -> None:
         self.phase, self.since = phase, now
 
-    def begin(self, phase: Phase, now: float, sample: Sample) -> None:
-        """Enter a phase that changes its GPU memory, noting what was free before."""
+    def begin(self, phase: Phase, now: float, foreign_bytes: Mapping[str, int]) -> None:
+        """Enter a phase that changes its GPU memory, noting what other programs held before."""
         self.enter(phase, now)
-        self._free_before = {g.key: g.free_bytes for g in sample.gpus if g.key in self.planned}
+        self._foreign_bytes = foreign_bytes
+        self._last_held = {key: size for key, size in self.seen.items() if key != RAM}
 
     def growth(self, claims: Mapping[str, int]) -> dict[str, int]:
         return {k: v - have for k, v in claims.items() if v > (have := self.claims.get(k, 0))}
@@ -57,17 +69,44 @@ class Instance:
         """Take in a sample. A claim never stays below what is really held."""
         if self.phase is Phase.RELEASING:
             return
-        self.seen = self._credited | dict(sample.seen.get(self.id, {}))
+        self.seen = {**self._credited, **sample.seen.get(self.id, {})}
         for key, held in sample.held.get(self.id, {}).items():
             if held > self.claims.get(key, 0):
                 self.claims[key] = held
                 if self.phase is not Phase.PARKING and held > self.part.claims.get(key, 0):
                     self._outgrow(key, held)
 
+    def unattributed(self, sample: Sample) -> list[str]:
+        """Its GPUs on which the driver gives no figure for it."""
+        held = sample.held.get(self.id, {})
+        return [key for key in self.part.gpus if key in self.planned and key not in held]
+
+    def credit(self, sample: Sample, unexplained: Mapping[str, int]) -> None:
+        """Take as its own whatever has appeared on a GPU since its phase began, up to its claim.
+
+        After its exit, that is the memory which has yet to come back.
+        """
+        releasing = self.phase is Phase.RELEASING
+        for key in self._last_held if releasing else self.unattributed(sample):
+            if key in unexplained and key in self._foreign_bytes:
+                most = self._last_held[key] if releasing else self.claims[key]
+                risen = self.seen.get(key, 0) + unexplained[key] - self._foreign_bytes[key]
+                self.seen[key] = self._credited[key] = min(max(risen, 0), most)
+                if releasing:
+                    self.claims[key] = self.seen[key]
+
+    def exited(self, now: float) -> None:
+        self.enter(Phase.RELEASING, now)
+        self.claims, self.seen = dict(self._last_held), dict(self._last_held)
+
+    @property
+    def released(self) -> bool:
+        """Whether nine tenths of its GPU memory is back, after its process group has gone."""
+        return all(self.seen[key] <= held / 10 for key, held in self._last_held.items())
+
     def readied(self, now: float, sample: Sample) -> str | None:
         """Record a finished load or wake. Returns a GPU that it should be on and is not."""
         took_s = now - self.since
-        self._credit(sample)
         held = sample.held.get(self.id, {})
         gpus = [key for key in self.part.gpus if key in self.planned]
         if self.phase is Phase.WAKING:
@@ -77,11 +116,12 @@ class Instance:
             self._learn(replace(self.measured, start_s=took_s, gpu_bytes=taken))
         else:
             self._learn(replace(self.measured, start_s=took_s))
+        if self.follows:  # It takes its memory only once the first part loads.
+            return None
         return next((k for k in gpus if k in held and held[k] < self.planned[k] / 3), None)
 
     def parked(self, now: float, sample: Sample) -> bool:
         """Lower its claims to what it still holds. False if that frees under half of the plan."""
-        self._credit(sample)
         expected = self.part.parked_claims or {}
         held = self._credited | dict(sample.held.get(self.id, {}))
         left = {k: held[k] + PARKED_SLACK_BYTES if k in held else v for k, v in self.claims.items()}
@@ -101,14 +141,6 @@ class Instance:
         )
         return True
 
-    def released(self, sample: Sample) -> bool:
-        """Whether the sample shows its GPU memory back, after its process group has gone."""
-        return all(
-            gpu.free_bytes - before >= 0.9 * self.seen.get(gpu.key, 0)
-            for gpu in sample.gpus
-            if gpu.free_bytes is not None and (before := self._free_before.get(gpu.key)) is not None
-        )
-
     def report(self, now: float) -> InstanceReport:
         requests = self.requests
         return InstanceReport(
@@ -122,6 +154,7 @@ class Instance:
             measured=self.measured,
             bloated=self.bloated,
             pid=self.pid,
+            address=self.address,
             phase_s=now - self.since,
             arrived=requests.arrived,
             running=len(requests.running),
@@ -129,18 +162,10 @@ class Instance:
             busy_s=requests.busy_s(now),
             idle_s=0.0 if requests.running else now - requests.idle_since,
             drain_s=requests.drain_s(now) if requests.running else 0.0,
+            service_s=requests.service_s,
             cache_s=requests.cache_s,
             activity=self.activity if requests.running else Activity(sha256=self.activity.sha256),
         )
-
-    def _credit(self, sample: Sample) -> None:
-        """Where the driver gives no figure for a process, credit it the GPU's change."""
-        for gpu in sample.gpus:
-            before = self._free_before.get(gpu.key)
-            if before is None or gpu.free_bytes is None or gpu.key in sample.held.get(self.id, {}):
-                continue
-            credit = self._credited.get(gpu.key, 0) + before - gpu.free_bytes
-            self.seen[gpu.key] = self._credited[gpu.key] = min(max(credit, 0), self.claims[gpu.key])
 
     def _outgrow(self, key: str, held: int) -> None:
         self.part = replace(self.part, claims={**self.part.claims, key: held})

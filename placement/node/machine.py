@@ -4,7 +4,7 @@ It checks each plan again on a fresh sample, and may turn it down. Its shell mus
 `tick_s`, which is what drives every deadline.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from fit.launch import Engine
 from fit.plan import Victim
 from fit.request import FitPolicy
 from fit.room import room_bytes
-from fit.snapshot import RAM, Abilities, Pool
+from fit.snapshot import Abilities, Pool
 from fit.units import format_duration, format_size
 from placement import orders
 from placement.catalogue import Policy
@@ -21,11 +21,26 @@ from placement.node import commands as do
 from placement.node import events as on
 from placement.node.admission import Ticket
 from placement.node.instance import Instance, larger
+from placement.node.memory import unexplained_bytes
 from placement.probes.sample import Sample
-from placement.reports import DRAINING, GOING, LOADING, QUEUED, TO_PARK, Ending, NodeReport, Phase
+from placement.reports import (
+    DRAINING,
+    GOING,
+    LOADING,
+    QUEUED,
+    STOPPED,
+    TO_PARK,
+    Ending,
+    NodeReport,
+    Phase,
+)
 
 WATCH_S = 3.0
 """How long after a probe each instance that goes idle is reported at once."""
+LEASE_S = 2.0
+"""How long an instance is kept for waiters that were sent to it and have not arrived."""
+ARRIVALS_S = 0.002
+"""How long a node that is being watched gathers an instance's first arrivals into one report."""
 PARK_TIMEOUT_S = 120.0
 RELEASE_TIMEOUT_S = 5.0
 """After this, memory that has not come back counts as another program's."""
@@ -55,6 +70,7 @@ class Node:
         self._reports = 0
         self._endings: deque[Ending] = deque(maxlen=16)
         self._watched_until = 0.0
+        self._reporting_at = 0.0
         self._now = 0.0
         self._out: list[do.NodeCommand] = []
 
@@ -96,7 +112,12 @@ class Node:
         if len(instance.requests.waiting) >= self.policy.max_queue:
             return [do.Overflow(request=event.request)]
         ticket = Ticket(event.prompt_tokens, event.output_tokens)
-        return instance.requests.arrive(self._now, event.request, ticket)
+        commands = instance.requests.arrive(self._now, event.request, ticket)
+        # Its lease holds others back until the scheduler hears that its waiters are here.
+        if self._reporting_at <= self._now < min(self._watched_until, instance.since + LEASE_S):
+            self._reporting_at = self._now + ARRIVALS_S
+            commands.append(do.TickSoon(delay_s=ARRIVALS_S))
+        return commands
 
     def _update(self, instance: Instance, event: on.NodeEvent) -> bool:
         """Apply an event of one instance. True if the scheduler should hear of it."""
@@ -117,9 +138,10 @@ class Node:
                     total_tokens=event.total_tokens,
                 )
             case on.EngineSpawned():
-                instance.pid = event.pid
+                instance.pid, instance.address = event.pid, event.address
                 instance.activity = replace(instance.activity, sha256=event.sha256)
                 requests.concurrency, requests.shared_pool = event.concurrency, event.shared_pool
+                return instance.follows
             case on.EngineReadied() if instance.phase in LOADING:
                 self._observe(event.sample)
                 self._ready(instance)
@@ -136,9 +158,7 @@ class Node:
                 return True
             case on.EngineExited() if instance.phase is not Phase.RELEASING:
                 self._fail(instance, event.failure)
-                instance.enter(Phase.RELEASING, now)
-                instance.claims.pop(RAM, None)
-                instance.seen.pop(RAM, None)
+                instance.exited(now)
                 self._observe(event.sample)
                 return True
         return False
@@ -147,6 +167,12 @@ class Node:
         self.sample = sample
         for instance in self.instances.values():
             instance.observe(sample)
+        if sample.gpus:
+            for instance in self._in(CHANGING_GPU | {Phase.RELEASING}):
+                instance.credit(sample, self._unexplained())
+
+    def _unexplained(self) -> dict[str, int]:
+        return unexplained_bytes(self.sample, (i.seen for i in self.instances.values()))
 
     def _ready(self, instance: Instance) -> None:
         if gpu := instance.readied(self._now, self.sample):
@@ -192,6 +218,19 @@ class Node:
             case orders.Withdraw():
                 if (queued := self.instances.get(action.instance)) and queued.phase in QUEUED:
                     self._withdraw(queued, "nobody waits for it any more")
+            case orders.Proceed():
+                if first := self.instances.get(action.instance):
+                    first.peers = action.peers
+            case orders.Halt():
+                if part := self.instances.get(action.instance):
+                    self._halt(part)
+
+    def _halt(self, part: Instance) -> None:
+        if part.phase is Phase.START_QUEUED:
+            self._withdraw(part, "another of its parts is gone")
+        elif part.phase not in STOPPED:
+            self._abort(part, "engine_failed", "one of the nodes that it is split over was lost")
+            self._stop(part)
 
     def _evict(self, victims: Iterable[Victim], beneficiary: str | None) -> None:
         for victim in victims:
@@ -199,9 +238,12 @@ class Node:
             if instance is None or instance.phase in GOING:
                 continue
             if instance.phase in (Phase.READY, Phase.DRAINING_TO_PARK):
-                instance.evicted_for = beneficiary if instance.phase is Phase.READY else None
                 phase = Phase.DRAINING_TO_PARK if victim.park else Phase.DRAINING_TO_STOP
-                instance.enter(phase, self._now)
+                if instance.phase is Phase.READY:
+                    instance.evicted_for = beneficiary
+                    instance.enter(phase, self._now)
+                else:  # Its deadline stands, and no one withdrawal may spare it.
+                    instance.evicted_for, instance.phase = None, phase
             elif instance.phase is Phase.START_QUEUED:
                 self._withdraw(instance, "it was unloaded")
             elif not victim.park:
@@ -209,7 +251,8 @@ class Node:
 
     def _withdraw(self, instance: Instance, reason: str) -> None:
         for victim in self.instances.values():
-            if victim.evicted_for == instance.id and victim.phase in DRAINING:
+            whole = len(victim.placement.parts) == 1
+            if victim.evicted_for == instance.id and victim.phase in DRAINING and whole:
                 victim.enter(Phase.READY, self._now)
         if instance.phase is Phase.WAKE_QUEUED:
             instance.enter(Phase.PARKED, self._now)
@@ -221,42 +264,58 @@ class Node:
         """Move on everything that was waiting for a drain, a release, a GPU or room."""
         for instance in list(self.instances.values()):
             if instance.phase is Phase.RELEASING:
-                if instance.released(self.sample) or self._age(instance) > RELEASE_TIMEOUT_S:
+                if instance.released or self._age(instance) > RELEASE_TIMEOUT_S:
                     del self.instances[instance.id]
                 else:
                     self._out.append(do.TickSoon(delay_s=RELEASE_POLL_S))
-            elif instance.phase is Phase.DRAINING_TO_STOP and not instance.requests.running:
+            # A follower cannot see the requests. It is halted once the first part has stopped.
+            elif instance.phase is Phase.DRAINING_TO_STOP and not instance.in_use:
                 self._stop(instance)
         for instance in self._in({Phase.DRAINING_TO_PARK}):
             if not instance.requests.running:
                 self._park(instance)
+        held: Counter[str] = Counter()
         for instance in sorted(self._in(QUEUED), key=lambda queued: (queued.since, queued.id)):
-            self._load(instance)
+            self._load(instance, held)
 
     def _park(self, instance: Instance) -> None:
         claims = instance.part.parked_claims
         if claims is None:
             self._stop(instance)
         elif shortfall := self._shortfall(instance.growth(claims)):
-            if not self._in({Phase.STOPPING}):
+            if not self._in(GOING):
                 self._stop(instance, f"no room to park: {shortfall}")
         elif not self._gpu_taken(instance):
             instance.claims = larger(instance.claims, claims)
-            instance.begin(Phase.PARKING, self._now, self.sample)
+            instance.begin(Phase.PARKING, self._now, self._unexplained())
             self._out.append(do.ParkEngine(instance=instance.id))
 
-    def _load(self, instance: Instance) -> None:
-        if shortfall := self._shortfall(instance.growth(instance.part.claims)):
+    def _load(self, instance: Instance, held: Counter[str]) -> None:
+        """Start or wake it if it leaves alone what is `held` for those ahead. If not, join them."""
+        need = instance.growth(instance.part.claims)
+        if shortfall := self._shortfall({key: size + held[key] for key, size in need.items()}):
             if not self._in(FREEING):
                 self._withdraw(instance, shortfall)
-        elif not self._gpu_taken(instance):
+                return
+        elif instance.peers is not None and not self._gpu_taken(instance):
             instance.claims = larger(instance.claims, instance.part.claims)
-            if instance.phase is Phase.WAKE_QUEUED:
-                instance.begin(Phase.WAKING, self._now, self.sample)
-                self._out.append(do.WakeEngine(instance=instance.id))
-            else:
-                instance.begin(Phase.STARTING, self._now, self.sample)
-                self._out.append(do.StartEngine(instance=instance.id, placement=instance.placement))
+            waking = instance.phase is Phase.WAKE_QUEUED
+            phase = Phase.WAKING if waking else Phase.STARTING
+            instance.begin(phase, self._now, self._unexplained())
+            self._out.append(
+                do.WakeEngine(instance=instance.id)
+                if waking
+                else do.StartEngine(
+                    instance=instance.id, placement=instance.placement, peers=instance.peers
+                )
+            )
+            return
+        coming_back: Counter[str] = Counter()
+        for victim in self._in(FREEING):
+            if victim.evicted_for == instance.id:
+                kept = victim.part.parked_claims if victim.phase in TO_PARK else None
+                coming_back += Counter(victim.claims) - Counter(kept)
+        held += Counter(need) - coming_back
 
     def _shortfall(self, need: Mapping[str, int]) -> str | None:
         pools = {pool.key: pool for pool in (self.sample.ram, *self.sample.gpus)}
@@ -269,9 +328,18 @@ class Node:
         return None
 
     def _gpu_taken(self, instance: Instance) -> bool:
-        """Engines that change one GPU's memory together are billed for each other's bytes."""
-        gpus = set(instance.part.gpus)
-        return any(gpus.intersection(other.part.gpus) for other in self._in(CHANGING_GPU))
+        """Whether it must wait for another engine that is changing one of its GPUs' memory.
+
+        A start may overlap only a park or a wake, and only where the driver says whose each byte
+        is. A wake then need not sit out a neighbour's long start.
+        """
+        gpus, starts = set(instance.part.gpus), instance.phase is Phase.START_QUEUED
+        for other in self._in(CHANGING_GPU):
+            if not gpus.isdisjoint(other.part.gpus):
+                running = other if starts else instance
+                if starts == (other.phase is Phase.STARTING) or running.unattributed(self.sample):
+                    return True
+        return False
 
     def _expire(self) -> None:
         policy = self.policy
@@ -301,7 +369,7 @@ class Node:
             gpu_headroom_bytes=fit.gpu_headroom_bytes // 2,
             ram_headroom_bytes=fit.ram_headroom_bytes // 2,
         )
-        if self._in({Phase.STOPPING, Phase.RELEASING, Phase.PARKING}):
+        if self._in(STOPPED | {Phase.PARKING}):
             return
         for pool in (self.sample.ram, *self.sample.gpus):
             if (self.room(pool, tight) or 0) >= 0:
@@ -309,7 +377,7 @@ class Node:
             idle = [
                 (i.order.priority, i.phase is Phase.READY, i.requests.idle_since, i.id)
                 for i in self._in({Phase.READY, Phase.PARKED})
-                if i.claims.get(pool.key) and not i.order.pinned and not i.requests.running
+                if i.claims.get(pool.key) and not (i.order.pinned or i.in_use)
             ]
             if idle:
                 self._stop(self.instances[min(idle)[-1]], f"{pool.key} was running out")
@@ -317,7 +385,7 @@ class Node:
                 return
 
     def _fail(self, instance: Instance, failure: Failure) -> None:
-        if instance.phase in (Phase.STOPPING, Phase.RELEASING):
+        if instance.phase in STOPPED:
             return
         code = "engine_stalled" if failure.cause is Cause.STALLED else "engine_failed"
         self._abort(instance, code, failure.message)
@@ -334,7 +402,7 @@ class Node:
     def _stop(self, instance: Instance, reason: str | None = None) -> None:
         if reason:
             self._record(instance, reason)
-        instance.begin(Phase.STOPPING, self._now, self.sample)
+        instance.begin(Phase.STOPPING, self._now, self._unexplained())
         self._out.append(do.KillEngine(instance=instance.id))
 
     def _record(self, instance: Instance, reason: str, failure: Failure | None = None) -> None:

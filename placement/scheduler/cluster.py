@@ -1,28 +1,43 @@
 """The scheduler's books, and the acts that keep them: orders, routes and answers to waiters."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from fit.plan import Victim
-from fit.snapshot import Snapshot
+from fit.snapshot import NodeView, Snapshot
 from placement import orders
 from placement.catalogue import Policy
 from placement.measurements import Measurements
+from placement.node.machine import LEASE_S, WATCH_S
 from placement.reports import InstanceReport, Phase
 from placement.scheduler import commands as do
 from placement.scheduler.events import WaiterId
 from placement.scheduler.ledger import Ledger
-from placement.scheduler.model import Model
-
-LEASE_S = 2.0
+from placement.scheduler.model import Model, Wait
+from placement.scheduler.tactics import Tactics
 
 
 class Cluster:
-    def __init__(self, policy: Policy, measurements: Measurements, epoch: int) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        measurements: Measurements,
+        epoch: int,
+        tactics: Tactics,
+        can_grow: bool,
+    ) -> None:
         self.policy = policy
+        self.tactics = tactics
+        self.can_grow = can_grow
         self.measurements = measurements
         self.models: dict[str, Model] = {}
         self.nodes: dict[str, Ledger] = {}
+        self.unadopted: set[str] = set()
+        """The nodes that may still take an earlier scheduler's orders."""
+        self.kinds: dict[Hashable, dict[str, int]] = {}
+        """Nodes of the same hardware and engines, each with its most room on one device."""
+        self.displaced: dict[str, Model] = {}
+        """The models that were evicted for others and have not come back."""
         self.waiting: dict[str, Model] = {}
         """The models that have waiters."""
         self.waiter_count = 0
@@ -37,9 +52,12 @@ class Cluster:
         self._epoch += 1
         return self._epoch
 
-    def snapshot(self) -> Snapshot:
-        ledgers = (ledger for ledger in self.nodes.values() if ledger.adopted)
-        return Snapshot(nodes=tuple(n.view(self.now, self.models, self.policy) for n in ledgers))
+    def view(self, ledger: Ledger) -> NodeView:
+        return ledger.view(self.now, self.models, self.policy, self.tactics)
+
+    def snapshot(self, ledgers: Iterable[Ledger] | None = None) -> Snapshot:
+        ledgers = self.nodes.values() if ledgers is None else ledgers
+        return Snapshot(nodes=tuple(self.view(ledger) for ledger in ledgers if ledger.adopted))
 
     def order(self, node: str, action: orders.Action) -> None:
         ledger = self.nodes[node]
@@ -47,8 +65,17 @@ class Cluster:
         self.out.append(do.SendOrder(node=node, order=ledger.order(action, self.now)))
         if isinstance(action, orders.Probe):
             ledger.probed_at = self.now
-        elif not isinstance(action, orders.Inspect):
+        elif ledger.instances is not before:
             self.index(node, before, ledger.instances)
+            self.kinds[ledger.kind][node] = ledger.most_room_bytes()
+
+    def watch(self, node: str) -> None:
+        """Have the node report each instance that goes idle, at once."""
+        if self.now - self.nodes[node].probed_at > WATCH_S / 2:
+            self.order(node, orders.Probe())
+
+    def leased(self, instance: InstanceReport) -> bool:
+        return self.nodes[instance.placement.parts[0].node].leased_until(instance) > self.now
 
     def stop(self, instance: InstanceReport, reason: str) -> None:
         model = instance.placement.model
@@ -56,6 +83,7 @@ class Cluster:
         for part in instance.placement.parts:
             if part.node in self.nodes and instance.id in self.nodes[part.node].instances:
                 self.order(part.node, orders.Evict(victims=(victim,)))
+        self.displaced.pop(model, None)
         self.note(model, f"Stopping {model}: {reason}.")
 
     def note(self, model: str, message: str) -> None:
@@ -82,6 +110,9 @@ class Cluster:
                     changed[model.name] = model
         for model in changed.values():
             self.publish(model)
+            if model.floor:  # Which instances make up the floor may have changed.
+                for name in {name for parts in model.parts.values() for name in parts}:
+                    self.nodes[name].touch()
         return list(changed.values())
 
     def publish(self, model: Model) -> None:
@@ -90,7 +121,8 @@ class Cluster:
         if ready.keys() == known:
             return
         if ready.keys() - known:
-            model.attempts, model.denial, model.problem = 0, None, None
+            model.attempts = model.failed_loads = 0
+            model.denial = model.problem = None
             model.raised.clear()
         model.routes = tuple(
             do.Route(instance=id, placement=ready[id].placement) for id in sorted(ready)
@@ -100,12 +132,14 @@ class Cluster:
     def grant(self, model: Model) -> None:
         """Send on the waiters that a ready instance suits, and lease it to them."""
         routes = [r for r in model.routes if r.instance not in self.nodes[r.node].doubted]
-        for id, waiter in list(model.waiters.items()) if routes else ():
+        for id, waiter in list(model.waiters.by_id.items()) if routes else ():
             if fit := tuple(r for r in routes if r.placement.launch.context >= waiter.min_context):
                 self.forget(model, id)
                 self.out.append(do.Grant(waiter=id, routes=fit))
-                if waiter.will_call and len(fit) == 1:
-                    self.nodes[fit[0].node].lease(fit[0].instance, 1, self.now + LEASE_S)
+                if waiter.will_call:
+                    model.demand.expect()
+                    for route in fit:
+                        self.nodes[route.node].lease(route.instance, self.now + LEASE_S)
 
     def deny(self, model: Model, waiters: Iterable[WaiterId], denial: do.Denial) -> None:
         for id in list(waiters):
@@ -113,7 +147,8 @@ class Cluster:
             self.out.append(do.Deny(waiter=id, denial=denial))
 
     def forget(self, model: Model, waiter: WaiterId) -> None:
-        if model.waiters.pop(waiter, None):
+        if model.waiters.remove(waiter):
             self.waiter_count -= 1
-        if not model.waiters and self.waiting.pop(model.name, None):
-            model.waiting_for, model.awaited_nodes, model.probed_at = "", frozenset(), None
+        if not model.waiters:
+            self.waiting.pop(model.name, None)
+            model.wait = Wait()

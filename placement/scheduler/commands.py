@@ -71,4 +71,38 @@ class Decision:
     message: str
 
 
-SchedulerCommand = SendOrder | PublishRoutes | Grant | Deny | SetAlarm | Decision
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ForgetNode:
+    """The node is lost, or has started again. Streams that it had begun will never end."""
+
+    node: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AskForNode:
+    """One more node would serve this model. Repeated about every 5 s for as long as that holds."""
+
+    model: str
+    gpu: bool
+    need_bytes: int
+    """The least memory that the model needs: on GPUs if `gpu`, else in RAM."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReleaseNode:
+    """The node has long been empty. It stays in use until `NodeLeft`, so a shell may decline."""
+
+    node: str
+
+
+SchedulerCommand = (
+    SendOrder
+    | PublishRoutes
+    | Grant
+    | Deny
+    | SetAlarm
+    | Decision
+    | ForgetNode
+    | AskForNode
+    | ReleaseNode
+)

@@ -2,27 +2,34 @@
 
 from math import exp
 
-MEMORIES_S = (30.0, 600.0)
+SHORT_S = 30.0
+LONG_S = 600.0
 """A short memory follows bursts, and a long one remembers what is popular."""
 
 
 class Demand:
-    """The mean of request rates that decay over each of `MEMORIES_S`."""
+    """The mean of two request rates, one decaying over each memory."""
 
-    __slots__ = ("_at", "_rates")
+    __slots__ = ("_at", "_expected", "_long", "_short")
 
     def __init__(self) -> None:
-        self._rates = [0.0] * len(MEMORIES_S)
-        self._at = 0.0
+        self._short = self._long = self._at = 0.0
+        self._expected = 0
 
     def add(self, now: float, requests: int) -> None:
-        decayed = zip(self._decayed(now), MEMORIES_S, strict=True)
-        self._rates = [rate + requests / memory_s for rate, memory_s in decayed]
-        self._at = now
+        age_s, self._at = now - self._at, now
+        self._short = self._short * exp(-age_s / SHORT_S) + requests / SHORT_S
+        self._long = self._long * exp(-age_s / LONG_S) + requests / LONG_S
+
+    def expect(self) -> None:
+        """A request that was counted as a waiter is on its way to an instance."""
+        self._expected += 1
+
+    def arrived(self, now: float, requests: int) -> None:
+        counted = min(requests, self._expected)
+        self._expected -= counted
+        self.add(now, requests - counted)
 
     def per_s(self, now: float) -> float:
-        return sum(self._decayed(now)) / len(MEMORIES_S)
-
-    def _decayed(self, now: float) -> list[float]:
-        pairs = zip(self._rates, MEMORIES_S, strict=True)
-        return [rate * exp((self._at - now) / memory_s) for rate, memory_s in pairs]
+        age_s = now - self._at
+        return (self._short * exp(-age_s / SHORT_S) + self._long * exp(-age_s / LONG_S)) / 2

@@ -71,6 +71,13 @@ class UnloadAsked:
     model: str
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InspectionAsked:
+    """Someone wants a plan for the model without loading it, so a node should read its files."""
+
+    model: str
+
+
 SchedulerEvent = (
     Ticked
     | AlarmRang
@@ -81,4 +88,5 @@ SchedulerEvent = (
     | WaiterArrived
     | WaiterLeft
     | UnloadAsked
+    | InspectionAsked
 )

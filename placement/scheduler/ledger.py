@@ -2,16 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import inf
 
+from fit.plan import Part
 from fit.snapshot import NodeView, Pool, Resident
+from fit.units import GiB, MiB
 from placement import orders
 from placement.catalogue import Policy
 from placement.node.instance import larger
-from placement.reports import COMING, GOING, TO_PARK, InstanceReport, NodeReport, Phase
+from placement.reports import (
+    COMING,
+    DRAINING,
+    GOING,
+    QUEUED,
+    STOPPED,
+    TO_PARK,
+    InstanceReport,
+    NodeReport,
+    Phase,
+)
 from placement.scheduler.model import Model
+from placement.scheduler.tactics import Tactics
 
-TURN_PER_SWAP = 4.0
-"""A busy model keeps its place for this many times what its return would cost."""
+ARRIVAL_S = 0.005
+"""How long a waiter is expected to take to reach the instance that it was sent to."""
+NEWS_BYTES = 64 * MiB
+"""A rise in free memory that is worth a new plan."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,22 +46,29 @@ class Ledger:
         self.reported_at = now
         self.silent_ticks = 0
         self.ordered_at = now
-        self.probed_at = float("-inf")
+        self.probed_at = -inf
         self.pending: list[orders.Order] = []
         self.instances: dict[str, InstanceReport] = {}
         self.leases: dict[str, Lease] = {}
         self.doubted: dict[str, int] = {}
         """Instances that turned a request away, until this order number is acknowledged."""
         self.orders_given = 0
+        self.inspected: set[str] = set()
+        """The models that it has been asked about, or has told of."""
+        self.used_at = now
+        sizes = tuple(pool.total_bytes // GiB for pool in (report.ram, *report.gpus))
+        self.kind = (sizes, report.unified, frozenset(report.engines))
         self._view: NodeView | None = None
-        self.view_expires_at = float("inf")
+        self.view_expires_at = inf
 
     @property
     def adopted(self) -> bool:
         """Whether the node has stopped taking an earlier scheduler's orders."""
         return self.report.epoch == self.epoch
 
-    def update(self, report: NodeReport, now: float) -> None:
+    def update(self, report: NodeReport, now: float) -> bool:
+        """True if, phases aside, it holds news: an instance idle or out of its lease, or room."""
+        news = self._eases(report)
         self.report, self.reported_at, self.silent_ticks = report, now, 0
         taken = report.acknowledged if self.adopted else 0
         self.pending = [order for order in self.pending if order.number > taken]
@@ -55,8 +78,35 @@ class Ledger:
         if self.doubted:
             self.doubted = {id: number for id, number in self.doubted.items() if number > taken}
         if self.leases:
-            self.leases = {id: lease for id, lease in self.leases.items() if lease.until > now}
+            leases = len(self.leases)
+            self.leases = {
+                id: lease
+                for id, lease in self.leases.items()
+                if id in self.instances and self.leased_until(self.instances[id]) > now
+            }
+            news |= len(self.leases) < leases
         self.touch()
+        return news
+
+    def _eases(self, report: NodeReport) -> bool:
+        for instance in report.instances:
+            last = self.instances.get(instance.id)
+            if last and last.running and not instance.running:
+                return True
+        before = {pool.key: pool.free_bytes or 0 for pool in (self.report.ram, *self.report.gpus)}
+        pools = (report.ram, *report.gpus)
+        return any((pool.free_bytes or 0) - before.get(pool.key, 0) > NEWS_BYTES for pool in pools)
+
+    def most_room_bytes(self) -> int:
+        """Roughly, on one GPU or else in RAM: enough to tell a full node from an empty one."""
+        pools = self.report.gpus or (self.report.ram,)
+        rooms = {pool.key: pool.limit_bytes or pool.total_bytes for pool in pools}
+        for instance in self.instances.values():
+            coming = instance.phase in QUEUED
+            for key, size in (self._part(instance).claims if coming else instance.claims).items():
+                if key in rooms:
+                    rooms[key] -= size
+        return max(rooms.values())
 
     def order(self, action: orders.Action, now: float) -> orders.Order:
         """Record an order's claims in the step that gives it."""
@@ -67,36 +117,49 @@ class Ledger:
         if not self.pending:
             self.ordered_at = now
         self.pending.append(order)
-        self.instances = dict(self.instances)
-        self._foresee(action)
-        self.touch()
+        if not isinstance(action, orders.Probe | orders.Inspect):
+            self.instances = dict(self.instances)
+            self._foresee(action)
+            self.touch()
         return order
 
-    def lease(self, instance: str, arrivals: int, until: float) -> None:
+    def lease(self, instance: str, until: float) -> None:
         expected = self.instances[instance].arrived
         if earlier := self.leases.get(instance):
             expected = max(expected, earlier.arrivals)
-        self.leases[instance] = Lease(until, expected + arrivals)
+        self.leases[instance] = Lease(until, expected + 1)
         self.touch()
+
+    def leased_until(self, instance: InstanceReport) -> float:
+        lease = self.leases.get(instance.id)
+        return lease.until if lease and instance.arrived < lease.arrivals else -inf
 
     def touch(self) -> None:
         self._view = None
 
-    def view(self, now: float, models: Mapping[str, Model], policy: Policy) -> NodeView:
+    def view(
+        self, now: float, models: Mapping[str, Model], policy: Policy, tactics: Tactics
+    ) -> NodeView:
         """The node as it will be once all that is under way has ended, so no byte is spent twice.
 
         A plan may thus count on room that is still being freed. The node holds it until then.
         """
         if self._view is not None and now < self.view_expires_at:
             return self._view
-        self.view_expires_at = float("inf")
+        self.view_expires_at = inf
         freed: dict[str, int] = {}
         residents = []
+        starting_s: dict[str, float] = {}
         for instance in self.instances.values():
             model = models.get(instance.placement.model)
             resident = (
-                None if instance.phase in GOING else self._resident(instance, model, now, policy)
+                None
+                if instance.phase in GOING
+                else self._resident(instance, model, now, policy, tactics)
             )
+            if instance.phase in (Phase.START_QUEUED, Phase.STARTING):
+                for gpu in self._part(instance).gpus:
+                    starting_s[gpu] = starting_s.get(gpu, 0.0) + self._left_s(instance, now)
             for key, seen in instance.seen.items():
                 freed[key] = freed.get(key, 0) + seen - (resident.seen[key] if resident else 0)
             if resident:
@@ -116,51 +179,75 @@ class Ledger:
             cores=report.cores,
             engines=report.engines,
             residents=tuple(residents),
+            starting_s=starting_s,
         )
         return self._view
 
     def _resident(
-        self, instance: InstanceReport, model: Model | None, now: float, policy: Policy
+        self,
+        instance: InstanceReport,
+        model: Model | None,
+        now: float,
+        policy: Policy,
+        tactics: Tactics,
     ) -> Resident:
-        phase, claims = instance.phase, instance.claims
-        part = next(part for part in instance.placement.parts if part.node == self.name)
+        phase, claims, placement = instance.phase, instance.claims, instance.placement
+        protected_s, drain_s = 0.0, instance.drain_s
         if phase in COMING:
-            claims = larger(claims, part.claims)
+            claims = larger(claims, self._part(instance).claims)
+            protected_s = self._left_s(instance, now)
+            drain_s = model.service_s if model else 0.0
         elif phase in TO_PARK:
-            claims = part.parked_claims or {}
-        protected = phase in COMING or phase in TO_PARK
-        if phase is Phase.READY and (until := self._held_until(instance, policy)) > now:
-            protected = True
-            self.view_expires_at = min(self.view_expires_at, until)
-        floor = model.floor if model else 0
+            claims = self._part(instance).parked_claims or {}
+            protected_s, drain_s = self._left_s(instance, now), 0.0
+        elif phase is Phase.READY:
+            until = self.leased_until(instance)
+            if until > now:
+                protected_s = ARRIVAL_S
+                drain_s = max(drain_s, model.service_s if model else 0.0)
+            if instance.running:
+                parks = policy.parking and placement.parts[0].parked_claims is not None
+                swap_s = placement.park_s + placement.wake_s if parks else placement.start_s
+                turn_s = min(tactics.turn_per_swap * swap_s, policy.queue_timeout / 4)
+                turn_ends = self.reported_at - instance.phase_s + turn_s
+                until = max(until, turn_ends)
+                protected_s = max(protected_s, min(turn_ends - now, drain_s))
+            if until > now:
+                self.view_expires_at = min(self.view_expires_at, until)
         return Resident(
             id=instance.id,
-            placement=instance.placement,
+            placement=placement,
             claims=claims,
             seen={key: min(seen, claims.get(key, 0)) for key, seen in instance.seen.items()},
             parked=phase is Phase.PARKED or phase in TO_PARK,
             priority=model.spec.priority if model else 0,
-            pinned=bool(
-                model and floor and phase is not Phase.PARKED and len(model.routes) <= floor
-            ),
-            protected=protected,
-            drain_s=instance.drain_s,
+            pinned=bool(model and model.keeps(instance.id)),
+            protected=protected_s > 0,
+            protected_s=protected_s,
+            drain_s=drain_s,
             idle_s=instance.idle_s,
             requests_per_s=model.demand.per_s(now) / max(len(model.routes), 1) if model else 0.0,
             cache_s=instance.cache_s,
         )
 
-    def _held_until(self, instance: InstanceReport, policy: Policy) -> float:
-        """The end of its lease, or of its turn if it is busy."""
-        lease = self.leases.get(instance.id)
-        until = lease.until if lease and instance.arrived < lease.arrivals else 0.0
-        if instance.running:
-            placement = instance.placement
-            parks = policy.parking and placement.parts[0].parked_claims is not None
-            swap_s = placement.park_s + placement.wake_s if parks else placement.start_s
-            turn_s = min(TURN_PER_SWAP * swap_s, policy.queue_timeout / 4)
-            until = max(until, self.reported_at - instance.phase_s + turn_s)
-        return until
+    def _part(self, instance: InstanceReport) -> Part:
+        return next(part for part in instance.placement.parts if part.node == self.name)
+
+    def _left_s(self, instance: InstanceReport, now: float) -> float:
+        """Until it has loaded or parked. One that is late needs a tenth of its lateness more."""
+        phase, placement = instance.phase, instance.placement
+        if phase in TO_PARK:
+            whole_s = placement.park_s
+        else:
+            waking = phase in (Phase.WAKE_QUEUED, Phase.WAKING)
+            whole_s = placement.wake_s if waking else placement.start_s
+        if phase in QUEUED:
+            drains = (i.drain_s for i in self.instances.values() if i.phase in DRAINING)
+            return ARRIVAL_S + whole_s + max(drains, default=0.0)
+        if phase in DRAINING:
+            return ARRIVAL_S + whole_s + instance.drain_s
+        spent_s = instance.phase_s + now - self.reported_at
+        return ARRIVAL_S + max(whole_s - spent_s, (spent_s - whole_s) / 10)
 
     def _foresee(self, action: orders.Action) -> None:
         instances = self.instances
@@ -175,6 +262,10 @@ class Ledger:
         elif isinstance(action, orders.Wake):
             if (parked := instances.get(action.instance)) and parked.phase is Phase.PARKED:
                 instances[parked.id] = replace(parked, phase=Phase.WAKE_QUEUED, phase_s=0.0)
+        elif isinstance(action, orders.Halt):
+            if (part := instances.get(action.instance)) and part.phase not in STOPPED:
+                instances[part.id] = replace(part, phase=Phase.STOPPING)
+            return
         elif not isinstance(action, orders.Evict):
             return
         for victim in action.victims:

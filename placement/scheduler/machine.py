@@ -3,19 +3,26 @@
 It stores nothing that it cannot learn again from the nodes, so a new one can take over at any step.
 """
 
+from math import inf
+
 from fit.launch import Measured
 from placement import orders
 from placement.catalogue import Catalogue
 from placement.measurements import Measurements
-from placement.reports import NodeReport
+from placement.reports import InstanceReport, NodeReport
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
-from placement.scheduler import upkeep
+from placement.scheduler import growth, scaling, upkeep
 from placement.scheduler.cluster import Cluster
+from placement.scheduler.inspecting import forgive, survey
 from placement.scheduler.ledger import Ledger
-from placement.scheduler.model import Model, Waiter, revision_of
-from placement.scheduler.placing import inspect, serve_waiters
+from placement.scheduler.model import Model, Wait, revision_of
+from placement.scheduler.serving import serve_waiters
 from placement.scheduler.setbacks import take_ending
+from placement.scheduler.splits import align_parts
+from placement.scheduler.tactics import Tactics
+from placement.scheduler.turns import pressure
+from placement.scheduler.waiters import Waiter
 
 TICK_S = 1.0
 SILENT_TICKS = 6
@@ -31,24 +38,43 @@ class Scheduler:
         epoch: int,
         measurements: Measurements | None = None,
         plan_from: float = 0.0,
+        can_grow: bool = False,
+        tactics: Tactics | None = None,
     ) -> None:
         """`epoch` must exceed every number that an earlier scheduler used, as a clock in ns does.
 
         One that takes over plans nothing before `plan_from`, by when the nodes have reported.
+        With `can_grow`, requests that lack room wait for a new node instead of being refused.
         """
-        self.cluster = Cluster(catalogue.policy, measurements or Measurements(), epoch)
+        measurements = measurements or Measurements()
+        self.cluster = Cluster(
+            catalogue.policy, measurements, epoch, tactics or Tactics(), can_grow
+        )
         self._plan_from = plan_from
+        self._alarm_at = -inf
+        self._departed: dict[str, tuple[int, int]] = {}
+        """The last report of each node that was dropped, so that an echo cannot bring it back."""
+        self._unchecked: set[str] = set()
+        """The nodes that may hold instances which the catalogue does not describe."""
         self._adopt(catalogue)
 
     def step(self, now: float, event: on.SchedulerEvent) -> list[do.SchedulerCommand]:
         cluster = self.cluster
         cluster.now, cluster.out = now, []
-        due = self._take(event)
-        if now >= self._plan_from and (due := due & cluster.waiting.keys()):
-            for name in sorted(due):
-                cluster.grant(cluster.models[name])
+        due = self._take(event) & cluster.waiting.keys()
+        for name in sorted(due):
+            cluster.grant(cluster.models[name])
+        if now >= self._plan_from and (due or isinstance(event, on.Ticked | on.AlarmRang)):
             serve_waiters(cluster, due)
+            self._set_alarm()
         return cluster.out
+
+    def _set_alarm(self) -> None:
+        now = self.cluster.now
+        at = min((model.wait.until for model in self.cluster.waiting.values()), default=inf)
+        if now < at < now + TICK_S and not now < self._alarm_at <= at:
+            self._alarm_at = at
+            self.cluster.out.append(do.SetAlarm(at=at))
 
     def _take(self, event: on.SchedulerEvent) -> set[str]:
         """Enter an event in the books. Returns the models whose waiters it may help."""
@@ -58,56 +84,88 @@ class Scheduler:
                 return self._take_report(event.report)
             case on.WaiterArrived():
                 return self._take_waiter(event)
+            case on.Ticked() | on.AlarmRang():
+                if isinstance(event, on.Ticked):
+                    self._tick()
+                else:
+                    self._alarm_at = -inf
+                return {name for name, model in cluster.waiting.items() if self._ripe(model)}
             case on.WaiterLeft():
                 if model := cluster.models.get(event.model):
                     cluster.forget(model, event.waiter)
                 return set()
             case on.ModelInspected():
                 return self._take_inspection(event)
+            case on.InspectionAsked():
+                if model := cluster.models.get(event.model):
+                    forgive(cluster, model)
+                    survey(cluster, model)
+                return set()
             case on.UnloadAsked():
+                cluster.displaced.pop(event.model, None)
                 if model := cluster.models.get(event.model):
                     for instance in model.instances():
                         cluster.stop(instance, "it was unloaded")
             case on.CatalogueChanged():
                 self._adopt(event.catalogue)
-                upkeep.remove_strays(cluster)
+                upkeep.remove_strays(cluster, cluster.nodes.values())
             case on.NodeLeft():
                 self._drop_node(event.node)
-            case on.Ticked():
-                self._tick()
         return set(cluster.waiting)
 
+    def _ripe(self, model: Model) -> bool:
+        wait, cluster = model.wait, self.cluster
+        if wait.until <= cluster.now:
+            return True
+        return wait.pressure < inf and pressure(cluster, model) >= wait.pressure
+
     def _take_report(self, report: NodeReport) -> set[str]:
-        cluster = self.cluster
-        ledger = cluster.nodes.get(report.node)
-        if ledger and (report.boot, report.number) <= (ledger.report.boot, ledger.report.number):
+        cluster, node = self.cluster, report.node
+        ledger = cluster.nodes.get(node)
+        latest = (ledger.report.boot, ledger.report.number) if ledger else self._departed.get(node)
+        if latest and (report.boot, report.number) <= latest:
             return set()
         if ledger is None or report.boot != ledger.report.boot:
-            self._drop_node(report.node)
-            ledger = Ledger(report, cluster.unique_number(), cluster.now)
-            cluster.nodes[report.node] = ledger
-            cluster.order(report.node, orders.Probe())
+            ledger = self._add_node(report)
         before, earlier, doubted = ledger.instances, ledger.report, len(ledger.doubted)
-        was_adopted = ledger.adopted
-        ledger.update(report, cluster.now)
+        news = ledger.update(report, cluster.now)
         for instance in report.instances:
-            last = before.get(instance.id)
-            if instance.measured != (last.measured if last else UNMEASURED):
-                launch = instance.placement.launch
-                cluster.measurements.learn(instance.fingerprint, launch, instance.measured)
-            arrived = instance.arrived - last.arrived if last else 0
-            if arrived and (model := cluster.models.get(instance.placement.model)):
-                model.demand.add(cluster.now, arrived)
-        due = {model.name for model in cluster.index(report.node, before, ledger.instances)}
+            self._learn(node, instance, before.get(instance.id))
+        changed = cluster.index(node, before, ledger.instances)
+        if changed:
+            cluster.kinds[ledger.kind][node] = ledger.most_room_bytes()
         if report.endings != earlier.endings:
             handled = {ending.instance for ending in earlier.endings}
             for ending in report.endings:
                 last, model = before.get(ending.instance), cluster.models.get(ending.model)
                 if last and model and ending.instance not in handled:
                     take_ending(cluster, model, ending, last)
-        if len(ledger.doubted) < doubted or ledger.adopted != was_adopted:
+                    model.files.forget([node])  # Changed files may be the cause.
+        self._align(changed)
+        if ledger.adopted and node in cluster.unadopted:
+            cluster.unadopted.remove(node)
             return set(cluster.waiting)
-        return due | {m.name for m in cluster.waiting.values() if report.node in m.awaited_nodes}
+        due = {model.name for model in changed}
+        if len(ledger.doubted) < doubted:
+            due.update(instance.placement.model for instance in report.instances)
+        news = news or bool(changed)
+        for model in cluster.waiting.values():
+            if node in model.wait.nodes and (news or model.wait.probed_at is not None):
+                due.add(model.name)
+        return due
+
+    def _learn(self, node: str, instance: InstanceReport, last: InstanceReport | None) -> None:
+        cluster, placement = self.cluster, instance.placement
+        known = last.measured if last else UNMEASURED
+        if instance.measured != known and placement.parts[0].node == node:
+            cluster.measurements.learn(instance.fingerprint, placement.launch, instance.measured)
+        model = cluster.models.get(placement.model)
+        if model is None or model.revision != instance.revision:
+            self._unchecked.add(node)
+        elif last:
+            model.service_s = instance.service_s or model.service_s
+            if instance.arrived > last.arrived:
+                model.demand.arrived(cluster.now, instance.arrived - last.arrived)
 
     def _take_waiter(self, event: on.WaiterArrived) -> set[str]:
         cluster = self.cluster
@@ -115,7 +173,7 @@ class Scheduler:
         if model is None:
             cluster.out.append(do.Deny(waiter=event.waiter, denial=_removed(event.model)))
             return set()
-        if event.waiter in model.waiters:
+        if event.waiter in model.waiters.by_id:
             return set()
         if cluster.waiter_count >= cluster.policy.max_queue:
             message = f"{cluster.waiter_count} requests already wait for a placement."
@@ -127,33 +185,36 @@ class Scheduler:
             if route.instance == event.missed and event.missed not in ledger.doubted:
                 cluster.order(route.node, orders.Probe())
                 ledger.doubted[route.instance] = ledger.orders_given
-        blocked = bool(model.awaited_nodes) and event.may_evict and not model.routes
-        if not model.waiters and any(isinstance(i, str) for i in model.inspections.values()):
-            inspect(cluster, model)
-        model.waiters[event.waiter] = Waiter(
+        if not model.waiters:
+            forgive(cluster, model)
+        waiter = Waiter(
             since=cluster.now - event.waited_s,
             min_context=event.min_context,
             may_evict=event.may_evict,
             will_call=event.will_call,
         )
+        model.waiters.add(event.waiter, waiter)
+        model.demand.add(cluster.now, int(event.will_call))
         cluster.waiter_count += 1
         cluster.waiting[model.name] = model
-        cluster.grant(model)
-        return set() if blocked else {model.name}
+        # One more waiter of the usual kind changes nothing for a model that is already blocked.
+        usual = event.may_evict and not event.min_context and not model.routes
+        return set() if usual and not self._ripe(model) else {model.name}
 
     def _take_inspection(self, event: on.ModelInspected) -> set[str]:
         cluster = self.cluster
         model = cluster.models.get(event.model)
         if model is None or model.revision != event.revision or event.node not in cluster.nodes:
             return set()
-        model.inspections[event.node] = event.result
-        readable = any(not isinstance(result, str) for result in model.inspections.values())
-        if isinstance(event.result, str) and not readable:
-            model.problem = event.result
-        elif not model.failures:
-            model.problem = None
-        if readable and cluster.now >= self._plan_from:
-            upkeep.keep_floor(cluster, model)
+        cluster.nodes[event.node].inspected.add(model.name)
+        model.files.take(event.node, event.result, cluster.now)
+        if model.files.reading is None:
+            model.problem = str(event.result)
+        else:
+            if not (model.failed_loads or model.crashes):
+                model.problem = None
+            if cluster.now >= self._plan_from:
+                scaling.keep_floor(cluster, model)
         return {model.name}
 
     def _tick(self) -> None:
@@ -167,19 +228,49 @@ class Scheduler:
         upkeep.expire_waiters(cluster)
         if cluster.now < self._plan_from:
             return
-        upkeep.remove_strays(cluster)
-        for model in cluster.models.values():
-            if model.parts or model.floor:
-                upkeep.tend(cluster, model)
+        for node in sorted({n for model in cluster.waiting.values() for n in model.wait.nodes}):
+            if node in cluster.nodes:
+                cluster.watch(node)
+        unchecked, self._unchecked = sorted(self._unchecked & cluster.nodes.keys()), set()
+        upkeep.remove_strays(cluster, [cluster.nodes[node] for node in unchecked])
+        for model in filter(upkeep.needs_tending, cluster.models.values()):
+            upkeep.tend(cluster, model)
+        if cluster.tactics.loads_ahead and not cluster.waiting:
+            scaling.load_ahead(cluster)
+        if cluster.can_grow:
+            growth.review_nodes(cluster)
+
+    def _align(self, models: list[Model]) -> None:
+        # Until every node has had time to report, a part that is not known may still be there.
+        if self.cluster.now >= self._plan_from:
+            for model in models:
+                align_parts(self.cluster, model)
+
+    def _add_node(self, report: NodeReport) -> Ledger:
+        cluster = self.cluster
+        self._drop_node(report.node)
+        ledger = cluster.nodes[report.node] = Ledger(report, cluster.unique_number(), cluster.now)
+        cluster.unadopted.add(report.node)
+        cluster.kinds.setdefault(ledger.kind, {})[report.node] = ledger.most_room_bytes()
+        cluster.order(report.node, orders.Probe())
+        return ledger
 
     def _drop_node(self, node: str) -> None:
         cluster = self.cluster
         if (ledger := cluster.nodes.pop(node, None)) is None:
             return
-        for model in cluster.index(node, ledger.instances, {}):
+        self._departed[node] = ledger.report.boot, ledger.report.number
+        cluster.unadopted.discard(node)
+        del cluster.kinds[ledger.kind][node]
+        lost = cluster.index(node, ledger.instances, {})
+        for model in lost:
             cluster.note(model.name, f"{model.name} was on {node}, which is lost.")
-        for model in cluster.models.values():
-            model.inspections.pop(node, None)
+        cluster.out.append(do.ForgetNode(node=node))
+        for name in ledger.inspected & cluster.models.keys():
+            cluster.models[name].files.forget([node])
+        self._align(lost)
+        for model in cluster.waiting.values():
+            model.wait = Wait(reason=model.wait.reason)
 
     def _adopt(self, catalogue: Catalogue) -> None:
         """Take a catalogue, leaving alone the models whose engines would be started alike."""
@@ -187,7 +278,8 @@ class Scheduler:
         cluster.policy = catalogue.policy
         for name in sorted(cluster.models.keys() - catalogue.models.keys()):
             gone = cluster.models.pop(name)
-            cluster.deny(gone, gone.waiters, _removed(name))
+            cluster.displaced.pop(name, None)
+            cluster.deny(gone, gone.waiters.by_id, _removed(name))
             cluster.out.append(do.PublishRoutes(model=name, routes=()))
         for name, spec in catalogue.models.items():
             revision = revision_of(spec)
@@ -197,6 +289,7 @@ class Scheduler:
                 continue
             model = cluster.models[name] = Model(name=name, spec=spec, revision=revision)
             if old:
+                cluster.displaced.pop(name, None)
                 model.waiters, model.demand, model.routes = old.waiters, old.demand, old.routes
                 cluster.publish(model)
             if model.waiters:

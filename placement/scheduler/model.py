@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass, field
 from hashlib import sha256
+from math import inf
 
 from fit.launch import Launch, Measured
 from placement.catalogue import ModelSpec
 from placement.reports import COMING, GOING, InstanceReport, Phase
 from placement.scheduler.commands import Denial, Route
 from placement.scheduler.demand import Demand
-from placement.scheduler.events import WaiterId
-from placement.store.records import Inspection
+from placement.scheduler.files import Files
+from placement.scheduler.waiters import Waiters
 
 SCHEDULING_KEYS = {"aliases", "idle_timeout", "max_tokens", "pinned", "priority", "replicas"}
+
+PoolId = tuple[str, str]
+"""A node, and the key of one of its pools."""
 
 
 def revision_of(spec: ModelSpec) -> str:
@@ -20,11 +24,19 @@ def revision_of(spec: ModelSpec) -> str:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Waiter:
-    since: float
-    min_context: int
-    may_evict: bool
-    will_call: bool
+class Wait:
+    """Why a model's waiters wait, and what is worth another try."""
+
+    reason: str = ""
+    nodes: frozenset[str] = frozenset()
+    """News from any of these."""
+    until: float = 0.0
+    pressure: float = inf
+    """Its waiters' pressure reaching this."""
+    pools: frozenset[PoolId] = frozenset()
+    """What it keeps from later models once it is overdue."""
+    probed_at: float | None = None
+    """When it began to wait for fresh samples. Then any report is news."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -32,23 +44,22 @@ class Model:
     name: str
     spec: ModelSpec
     revision: str
-    inspections: dict[str, Inspection | str] = field(default_factory=dict)
-    """By node."""
-    inspected_at: float = float("-inf")
-    """When its nodes were last asked."""
+    files: Files = field(default_factory=Files)
     parts: dict[str, dict[str, InstanceReport]] = field(default_factory=dict)
     """By instance, then node, with the orders that are on their way applied."""
     routes: tuple[Route, ...] = ()
     demand: Demand = field(default_factory=Demand)
-    waiters: dict[WaiterId, Waiter] = field(default_factory=dict)
-    waiting_for: str = ""
-    awaited_nodes: frozenset[str] = frozenset()
-    """Whose next report may let it be placed."""
-    probed_at: float | None = None
+    waiters: Waiters = field(default_factory=Waiters)
+    wait: Wait = Wait()
+    start_s: float = 0.0
+    """How long its last plan expected a start to take."""
+    service_s: float = 0.0
+    """How long one of its requests runs."""
     attempts: int = 0
     """Starts and wakes ordered since one last succeeded."""
-    failures: int = 0
-    """Failed loads and early crashes in a row."""
+    failed_loads: int = 0
+    crashes: int = 0
+    """Since an instance last stayed healthy."""
     not_before: float = 0.0
     denial: Denial | None = None
     """The answer to its requests until `not_before`."""
@@ -56,7 +67,14 @@ class Model:
     """Why it last could not be placed or loaded."""
     raised: dict[Launch, Measured] = field(default_factory=dict)
     """Footprints assumed for one more try, after a load ran out of memory."""
-    reviewed_at: float = float("-inf")
+    reviewed_at: float = -inf
+    """When a plan that nobody waited for was last tried."""
+    asked_at: float = -inf
+    """When a new node was last asked for on its behalf."""
+    backlog_s: float = 0.0
+    """Time that requests have spent queued behind its full instances, in this spell."""
+    load: float = 0.0
+    """The recent mean of its requests in hand."""
 
     @property
     def floor(self) -> int:
@@ -67,15 +85,27 @@ class Model:
         """Those that stay, each as its first part, or as a part that is not ready yet."""
         found = []
         for parts in self.parts.values():
-            if any(
-                part.phase in GOING or part.revision != self.revision for part in parts.values()
-            ):
-                continue
-            planned = next(iter(parts.values())).placement.parts
-            if len(parts) == len(planned):
-                lagging = (part for part in parts.values() if part.phase is not Phase.READY)
-                found.append(next(lagging, parts[planned[0].node]))
+            first = None
+            for node, part in parts.items():
+                planned = part.placement.parts
+                if part.phase in GOING or part.revision != self.revision:
+                    break
+                lags = part.phase is not Phase.READY
+                if (
+                    first is None
+                    or lags
+                    or (first.phase is Phase.READY and node == planned[0].node)
+                ):
+                    first = part
+            else:
+                if first and len(parts) == len(planned):
+                    found.append(first)
         return found
 
     def serving(self) -> list[InstanceReport]:
         return [i for i in self.instances() if i.phase is Phase.READY or i.phase in COMING]
+
+    def keeps(self, instance: str) -> bool:
+        """Whether the instance is among the oldest, which make up its floor."""
+        floor = self.floor
+        return floor > 0 and instance in sorted(i.id for i in self.serving())[:floor]

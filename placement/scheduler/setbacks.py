@@ -25,19 +25,23 @@ def take_ending(cluster: Cluster, model: Model, ending: Ending, last: InstanceRe
     if failure is None:
         cluster.note(model.name, f"{model.name} was dropped while {ending.phase}: {ending.reason}.")
         return
-    model.failures += 1
-    verb = "did not load" if ending.phase is Phase.STARTING else f"failed while {ending.phase}"
+    loading = ending.phase is Phase.STARTING
+    verb = "did not load" if loading else f"failed while {ending.phase}"
     model.problem = f"{model.name} {verb}: {failure.message.rstrip('.')}. {failure.advice}".strip()
     cluster.note(model.name, model.problem)
-    if ending.phase is not Phase.STARTING:
-        if model.failures > FREE_CRASHES:
-            model.not_before = cluster.now + _pause_s(model.failures - FREE_CRASHES)
-    elif failure.cause in WORTH_A_RETRY and model.attempts <= 1:
+    cluster.displaced.pop(model.name, None)
+    if not loading:
+        model.crashes += 1
+        if model.crashes > FREE_CRASHES:
+            model.not_before = cluster.now + _pause_s(model.crashes - FREE_CRASHES)
+        return
+    model.failed_loads += 1
+    if failure.cause in WORTH_A_RETRY and model.failed_loads == 1:
         if failure.cause in OUT_OF_MEMORY:
             model.raised[last.placement.launch] = _raised(last.placement)
     else:
         model.raised.clear()
-        model.not_before = cluster.now + _pause_s(model.failures)
+        model.not_before = cluster.now + _pause_s(model.failed_loads)
         details = {"load_failure": asdict(failure)}
         model.denial = Denial(code="load_failed", message=model.problem, details=details)
 

@@ -1,5 +1,6 @@
 """The scheduler's books as the JSON of `roost status`."""
 
+from functools import partial
 from typing import Any
 
 from fit.room import room_bytes
@@ -8,7 +9,7 @@ from placement.reports import InstanceReport
 from placement.scheduler.cluster import Cluster
 from placement.scheduler.ledger import Ledger
 from placement.scheduler.model import Model
-from placement.scheduler.placing import queue_rank
+from placement.scheduler.turns import queue_rank
 
 STATE_ORDER = ("ready", "loading", "draining", "parked", "stopping", "unloaded")
 
@@ -26,10 +27,10 @@ def status(cluster: Cluster, now: float) -> dict[str, Any]:
             {
                 "model": model.name,
                 "requests": len(model.waiters),
-                "waited_s": now - queue_rank(model)[1],
-                "waiting_for": model.waiting_for,
+                "waited_s": now - model.waiters.since,
+                "waiting_for": model.wait.reason,
             }
-            for model in sorted(cluster.waiting.values(), key=queue_rank)
+            for model in sorted(cluster.waiting.values(), key=partial(queue_rank, cluster))
         ],
         "models": [_model(model, now) for model in cluster.models.values()],
         "decisions": [

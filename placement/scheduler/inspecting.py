@@ -1,0 +1,81 @@
+"""Asking nodes about a model's files. Only a few are asked at first, then each one chosen."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from fit.launch import Engine
+from fit.plan import Placement
+from fit.request import FitRequest
+from placement import orders
+from placement.scheduler.cluster import Cluster
+from placement.scheduler.model import Model
+
+SURVEYED_NODES = 8
+REASK_S = 2.0
+
+
+def survey(cluster: Cluster, model: Model) -> bool:
+    """Ask some nodes that have not answered. False if there are none."""
+    files = model.files
+    unheard = (node for node in cluster.nodes if node not in files.answers)
+    # Each round of failures doubles the next, so a model that only one node has is soon found.
+    nodes = list(islice(unheard, max(SURVEYED_NODES, len(files.answers))))
+    _ask(cluster, model, nodes)
+    return bool(nodes)
+
+
+def forgive(cluster: Cluster, model: Model) -> None:
+    """Let the nodes that could not read the model try again, as its files may have come since."""
+    if model.files.barred and cluster.now - model.files.failed_at >= REASK_S:
+        model.files.forget(model.files.failures)
+
+
+def fit_request(cluster: Cluster, model: Model, **changes: Any) -> FitRequest | None:
+    """None while no node has been able to read the model."""
+    files = model.files
+    if (reading := files.reading) is None:
+        return None
+    having = frozenset(n for n, a in files.answers.items() if not isinstance(a, str) and a.on_disk)
+    local = not model.spec.source.startswith("hf://")
+    return FitRequest(
+        model=model.name,
+        shapes=reading.shapes,
+        rules=model.spec.rules,
+        requests_per_s=model.demand.per_s(cluster.now),
+        nodes=frozenset(cluster.nodes.keys() - files.barred) if files.barred else None,
+        on_disk=None if local else having,
+        measured=cluster.measurements.of(reading.fingerprint) | model.raised,
+        **changes,
+    )
+
+
+def missing_files(cluster: Cluster, model: Model, placement: Placement) -> str | None:
+    """What a start must wait for, having asked for it; None if its nodes have the files."""
+    files, engine = model.files, placement.launch.engine
+    # llama.cpp's later parts get their weights from the first.
+    parts = placement.parts if engine is Engine.VLLM else placement.parts[:1]
+    answers = {part.node: files.answers.get(part.node) for part in parts}
+    if unheard := [node for node, answer in answers.items() if answer is None]:
+        _ask(cluster, model, unheard)
+        return f"{unheard[0]} to read its files"
+    lacking = [
+        n for n, a in answers.items() if a and (isinstance(a, str) or engine not in a.on_disk)
+    ]
+    if not lacking:
+        return None
+    others = (at for node, at in files.asked_at.items() if node not in answers)
+    if all(cluster.now - at >= REASK_S for at in others):
+        _ask(cluster, model, lacking, engine)
+    return f"its files, which {lacking[0]} is fetching"
+
+
+def _ask(
+    cluster: Cluster, model: Model, nodes: Iterable[str], engine: Engine | None = None
+) -> None:
+    for node in nodes:
+        asked_at = model.files.asked_at.get(node)
+        if asked_at is None or cluster.now - asked_at >= REASK_S:
+            model.files.asked_at[node] = cluster.now
+            cluster.nodes[node].inspected.add(model.name)
+            cluster.order(node, orders.Inspect(model=model.name, fetch_for=engine))

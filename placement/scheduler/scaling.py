@@ -1,0 +1,115 @@
+"""Instances that no waiter asked for: a model's floor, a hot model's replicas, loading ahead."""
+
+from heapq import nlargest
+from typing import Any
+
+from fit.explain import describe
+from fit.plan import Plan, Refusal
+from placement.reports import InstanceReport, Phase
+from placement.scheduler.cluster import Cluster
+from placement.scheduler.growth import ask_for_node, new_node_helps
+from placement.scheduler.inspecting import fit_request, forgive, survey
+from placement.scheduler.model import Model
+from placement.scheduler.placing import carry_out, find_plan, start_delay_s
+
+REVIEW_S = 5.0
+"""The least time between plans that nobody waits for, for one model."""
+LEAST_BACKLOG_S = 2.0
+LOAD_MEMORY_TICKS = 30
+REPLICA_STAY_S = 60.0
+AHEAD_CANDIDATES = 3
+AHEAD_REQUESTS_PER_S = 1 / 300
+"""A model is loaded ahead only if it is asked for at least this often."""
+
+
+def keep_floor(cluster: Cluster, model: Model) -> None:
+    if not model.floor or model.waiters or len(model.serving()) >= model.floor:
+        return
+    if not _due(cluster, model) or len(cluster.unadopted) == len(cluster.nodes):
+        return
+    forgive(cluster, model)
+    if (request := fit_request(cluster, model)) is None:
+        survey(cluster, model)
+        return
+    outcome, snapshot = find_plan(cluster, model, request)
+    if isinstance(outcome, Plan):
+        carry_out(cluster, model, outcome)
+    elif not outcome.transient and not cluster.unadopted:
+        model.reviewed_at, model.problem = cluster.now, describe(outcome)
+        if cluster.can_grow and new_node_helps(outcome, snapshot):
+            ask_for_node(cluster, model, outcome.need_bytes)
+
+
+def scale(cluster: Cluster, model: Model, serving: list[InstanceReport]) -> None:
+    """Called on each tick. A replica is added once the queues have cost more than its start."""
+    queued = sum(instance.waiting for instance in serving)
+    in_hand = queued + sum(instance.running for instance in serving)
+    model.load += (in_hand - model.load) / LOAD_MEMORY_TICKS
+    if not serving or any(instance.phase is not Phase.READY for instance in serving):
+        return
+    model.backlog_s = model.backlog_s + queued if queued else model.backlog_s / 2
+    newest = max(serving, key=lambda instance: instance.id)
+    start_s, slots = newest.placement.start_s, newest.placement.launch.slots
+    if model.backlog_s > slots * max(start_s, LEAST_BACKLOG_S):
+        if len(serving) < model.spec.replicas.max and _due(cluster, model):
+            _add_replica(cluster, model, queued)
+    elif (
+        len(serving) > max(model.floor, 1)
+        and max(model.load, in_hand) <= (len(serving) - 1) * slots / 2
+        and newest.phase_s > max(REPLICA_STAY_S, 4 * start_s)
+    ):
+        cluster.stop(newest, "fewer replicas can carry its load")
+
+
+def restore(cluster: Cluster, model: Model, instance: InstanceReport) -> None:
+    """Return a degraded instance to its full shape, if that disturbs no other."""
+    if _due(cluster, model):
+        plan = _review(cluster, model, replaces=instance.id, may_evict=False)
+        if isinstance(plan, Plan) and _unhurried(cluster, plan):
+            carry_out(cluster, model, plan)
+
+
+def load_ahead(cluster: Cluster) -> None:
+    """Bring the most wanted of the models that were evicted back into room that lies idle."""
+    rates = {name: m.demand.per_s(cluster.now) for name, m in cluster.displaced.items()}
+    for name, rate in rates.items():
+        if rate < AHEAD_REQUESTS_PER_S:
+            del cluster.displaced[name]
+    for name in nlargest(AHEAD_CANDIDATES, cluster.displaced, key=rates.__getitem__):
+        model = cluster.models[name]
+        settled = all(p.phase is Phase.PARKED for ps in model.parts.values() for p in ps.values())
+        if settled and _due(cluster, model):
+            plan = _review(cluster, model, may_evict=False)
+            if isinstance(plan, Plan) and not plan.victims and _unhurried(cluster, plan):
+                carry_out(cluster, model, plan)
+                return
+
+
+def _add_replica(cluster: Cluster, model: Model, queued: int) -> None:
+    """It may displace idle models, but only those whose loss costs less than the queue has."""
+    outcome = _review(cluster, model, waiters=queued)
+    if isinstance(outcome, Plan) and not outcome.placement.offloaded:
+        models = cluster.models
+        parts = (p for v in outcome.victims for p in models[v.model].parts[v.id].values())
+        if outcome.cost.victims_s <= model.backlog_s and not any(part.running for part in parts):
+            if not carry_out(cluster, model, outcome):
+                model.backlog_s = 0.0
+            return
+    if cluster.can_grow:
+        ask_for_node(cluster, model)
+
+
+def _due(cluster: Cluster, model: Model) -> bool:
+    return cluster.now >= max(model.not_before, model.reviewed_at + REVIEW_S)
+
+
+def _review(cluster: Cluster, model: Model, **changes: Any) -> Plan | Refusal | None:
+    model.reviewed_at = cluster.now
+    if request := fit_request(cluster, model, **changes):
+        return find_plan(cluster, model, request)[0]
+    survey(cluster, model)
+    return None
+
+
+def _unhurried(cluster: Cluster, plan: Plan) -> bool:
+    return not plan.placement.degraded and not start_delay_s(cluster, plan)

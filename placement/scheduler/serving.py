@@ -1,0 +1,175 @@
+"""Serving the waiters: each model in its turn is placed, refused, or told what it waits for."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
+from math import inf
+
+from fit.explain import as_json, describe
+from fit.plan import Plan, Refusal
+from fit.snapshot import Snapshot
+from placement import orders
+from placement.reports import COMING, QUEUED, TO_PARK, Phase
+from placement.scheduler.cluster import Cluster
+from placement.scheduler.commands import Denial
+from placement.scheduler.growth import ask_for_node, new_node_helps
+from placement.scheduler.inspecting import REASK_S, fit_request, survey
+from placement.scheduler.model import Model, PoolId, Wait
+from placement.scheduler.placing import carry_out, find_plan, nodes_of, pools_of, start_delay_s
+from placement.scheduler.turns import harm, overdue_at, pressure, queue_rank
+
+FRESH_S = 0.1
+"""A report older than this is no basis for an eviction."""
+RETRY_S = 5.0
+"""The longest that a blocked model goes without a new plan."""
+MOST_WATCHED_NODES = 8
+
+
+def serve_waiters(cluster: Cluster, due: Collection[str]) -> None:
+    """Try to place the models in `due`. Later ones may pass a blocked one until it is overdue."""
+    held: set[PoolId] = set()
+    holders = (
+        model
+        for model in cluster.waiting.values()
+        if model.name in due or (model.wait.pools and cluster.now >= overdue_at(cluster, model))
+    )
+    for model in sorted(holders, key=partial(queue_rank, cluster)):
+        if model.name in due:
+            wait = None
+            while model.waiters and not (wait := _attempt(cluster, model, held)):
+                pass
+            if model.waiters and wait:
+                model.wait = wait
+        if model.waiters and cluster.now >= overdue_at(cluster, model):
+            held |= model.wait.pools
+
+
+def _attempt(cluster: Cluster, model: Model, held: set[PoolId]) -> Wait | None:
+    """One try for the waiters that nothing on its way will suit. None if some were denied."""
+    instances = model.instances()
+    promised = [i for i in instances if i.phase is Phase.READY or i.phase in COMING]
+    best = max((i.placement.launch.context for i in promised), default=-1)
+    waiters = {id: w for id, w in model.waiters.by_id.items() if w.min_context > best}
+    if not waiters:
+        queued = any(instance.phase in QUEUED for instance in promised)
+        return Wait(
+            reason="other models to finish and give way" if queued else "its load", until=inf
+        )
+    if any(instance.phase in COMING or instance.phase in TO_PARK for instance in instances):
+        return Wait(reason="its instance to settle", until=inf)
+    if promised and cluster.leased(promised[0]):
+        node = promised[0].placement.parts[0].node
+        return _watch(cluster, model, "its instance to take its first requests", [node])
+    if cluster.now < model.not_before:
+        if not model.denial:
+            return Wait(reason="a pause after a failed start", until=model.not_before)
+        denial = replace(model.denial, retry_after_s=model.not_before - cluster.now)
+        cluster.deny(model, waiters, denial)
+        return None
+
+    context = max(waiter.min_context for waiter in waiters.values())
+    may_evict = any(waiter.may_evict for waiter in waiters.values())
+    request = fit_request(
+        cluster,
+        model,
+        min_context=context,
+        may_evict=may_evict,
+        replaces=promised[0].id if promised else None,
+        waiters=len(waiters),
+    )
+    if not cluster.nodes or len(cluster.unadopted) == len(cluster.nodes):
+        return Wait(reason="a node", until=cluster.now + REASK_S)
+    if request is None:
+        if survey(cluster, model):
+            return Wait(reason="a node to read its files", until=cluster.now + REASK_S)
+        model.problem = min(model.files.failures.items())[1]
+        cluster.deny(model, waiters, Denial(code="load_failed", message=model.problem))
+        return None
+
+    outcome, snapshot = find_plan(cluster, model, request)
+    if isinstance(outcome, Plan):
+        return _commit(cluster, model, outcome, held)
+    if outcome.transient and may_evict:
+        return _await_blockers(cluster, model, outcome)
+    if cluster.unadopted:
+        return Wait(reason="a node that is joining", until=cluster.now + REASK_S)
+    if wait := _await_samples(cluster, model, sorted(cluster.nodes)[:MOST_WATCHED_NODES]):
+        return wait
+    if (problem := describe(outcome)) != model.problem:
+        model.problem = problem
+        cluster.note(model.name, problem)
+    if cluster.can_grow and new_node_helps(outcome, snapshot):
+        ask_for_node(cluster, model, outcome.need_bytes)
+        nodes = frozenset(sorted(cluster.nodes)[:MOST_WATCHED_NODES])
+        return Wait(reason="a new node", nodes=nodes, until=cluster.now + RETRY_S)
+    model.raised.clear()
+    refused = [id for id, waiter in waiters.items() if waiter.min_context == context]
+    cluster.deny(model, refused, _denial(cluster, problem, outcome, snapshot))
+    return None
+
+
+def _commit(cluster: Cluster, model: Model, plan: Plan, held: set[PoolId]) -> Wait:
+    """Order a plan, unless it is better made later, when more is known."""
+    nodes, pools = nodes_of(cluster, plan), pools_of(plan.placement)
+    if not held.isdisjoint(pools):
+        return _watch(cluster, model, "a model that has waited longer", nodes)
+    # Victims serve on for as long as the GPU could not begin this start anyway.
+    drain_s = plan.cost.drain_s / len(model.waiters)
+    if (early_s := start_delay_s(cluster, plan) - drain_s) > 0:
+        until = cluster.now + max(early_s, FRESH_S)
+        return Wait(reason="another start on its GPU", nodes=frozenset(nodes), until=until)
+    needed = harm(cluster, model, plan)
+    if needed > pressure(cluster, model) and cluster.now < overdue_at(cluster, model):
+        names = ", ".join(victim.model for victim in plan.victims)
+        wait = _watch(cluster, model, f"a pause in the use of {names}", nodes)
+        return replace(wait, pressure=needed, until=min(wait.until, overdue_at(cluster, model)))
+    if wait_for_samples := _await_samples(cluster, model, nodes):
+        return wait_for_samples
+    if awaited := carry_out(cluster, model, plan):
+        return Wait(reason=awaited, until=cluster.now + REASK_S)
+    return Wait(reason="its load", until=inf)
+
+
+def _await_samples(cluster: Cluster, model: Model, nodes: Iterable[str]) -> Wait | None:
+    """None if these nodes' figures are live. If not, asks them for a new sample."""
+    probed_at = cluster.now if model.wait.probed_at is None else model.wait.probed_at
+    oldest = min(cluster.now - FRESH_S, probed_at)
+    stale = sorted(node for node in nodes if cluster.nodes[node].reported_at < oldest)
+    for node in stale:
+        if not cluster.nodes[node].pending:
+            cluster.order(node, orders.Probe())
+    if not stale:
+        return None
+    until = cluster.now + RETRY_S
+    return Wait(reason="a memory sample", nodes=frozenset(stale), until=until, probed_at=probed_at)
+
+
+def _await_blockers(cluster: Cluster, model: Model, refusal: Refusal) -> Wait:
+    blockers = (cluster.models[name] for name in refusal.blockers if name in cluster.models)
+    parts = [
+        part for other in blockers for parts in other.parts.values() for part in parts.values()
+    ]
+    pools = frozenset(pool for part in parts for pool in pools_of(part.placement))
+    nodes = {node for node, _ in pools if node in cluster.nodes} or cluster.nodes.keys()
+    reason = f"{', '.join(refusal.blockers) or 'other models'} to give way"
+    return replace(_watch(cluster, model, reason, nodes), pools=pools)
+
+
+def _watch(cluster: Cluster, model: Model, reason: str, nodes: Iterable[str]) -> Wait:
+    """Try again as soon as an instance on these nodes goes idle, or its turn or lease ends."""
+    watched = sorted(nodes)[:MOST_WATCHED_NODES]
+    until = cluster.now + RETRY_S
+    for node in watched:
+        cluster.watch(node)
+        cluster.view(ledger := cluster.nodes[node])
+        until = min(until, ledger.view_expires_at)
+    return Wait(reason=reason, nodes=frozenset(watched), until=until)
+
+
+def _denial(cluster: Cluster, problem: str, refusal: Refusal, snapshot: Snapshot) -> Denial:
+    return Denial(
+        code="does_not_fit",
+        message=problem,
+        details={"fit_failure": as_json(refusal, snapshot, cluster.policy.fit)},
+        retry_after_s=None if refusal.kind == "never" else RETRY_S,
+    )

@@ -1,0 +1,27 @@
+"""The figures of the scheduler's timing, which the simulator tunes and its baselines replace."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fit import plan_fit
+from fit.plan import Plan, Refusal
+from fit.request import FitPolicy, FitRequest
+from fit.snapshot import Snapshot
+
+Planner = Callable[[Snapshot, FitRequest, FitPolicy], Plan | Refusal]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tactics:
+    plan: Planner = plan_fit
+    turn_per_swap: float = 1.0
+    """A busy model keeps its place for this many times what its return would cost."""
+    patience: float = 1.0
+    """Scales the pressure that waiters need before models in use give way to them."""
+    idle_patience: float = 1.0
+    overdue_share: float = 0.5
+    """Of `queue_timeout`. Past it a model goes first, has no patience, and holds its GPUs."""
+    by_arrival: bool = False
+    """Serve the model that has waited longest, not the one under most pressure."""
+    loads_ahead: bool = True
+    age_s: float = 1e9

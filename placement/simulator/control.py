@@ -1,0 +1,64 @@
+"""The shell of the scheduler's machine."""
+
+from typing import TYPE_CHECKING
+
+from placement.measurements import Measurements
+from placement.scheduler import commands as do
+from placement.scheduler import events as on
+from placement.scheduler.machine import Scheduler
+from placement.scheduler.tactics import Tactics
+
+if TYPE_CHECKING:
+    from placement.simulator.world import World
+
+TAKEOVER_S = 2.0
+EPOCH_SPAN = 2**32
+
+
+class Control:
+    def __init__(self, world: "World", tactics: Tactics, can_grow: bool) -> None:
+        self.measurements = Measurements()
+        """Outlives a crash, as its file does."""
+        self.scheduler: Scheduler | None = None
+        """None while it is down."""
+        self._world = world
+        self._tactics = tactics
+        self._can_grow = can_grow
+
+    def start(self, takeover_s: float = TAKEOVER_S) -> None:
+        world = self._world
+        self.scheduler = Scheduler(
+            world.catalogue,
+            epoch=world.next_number() * EPOCH_SPAN,
+            measurements=self.measurements,
+            plan_from=world.clock.now + takeover_s,
+            can_grow=self._can_grow,
+            tactics=self._tactics,
+        )
+        for host in world.hosts.values():
+            host.tick()
+        world.gateway.ask_again()
+
+    def crash(self) -> None:
+        self.scheduler = None
+
+    def tell(self, event: on.SchedulerEvent) -> None:
+        self._world.network.send(self.step, event)
+
+    def step(self, event: on.SchedulerEvent) -> None:
+        if self.scheduler is None:
+            return
+        world = self._world
+        commands = self.scheduler.step(world.clock.now, event)
+        if world.witness:
+            world.witness.scheduler_stepped(self.scheduler, event, commands)
+        for command in commands:
+            match command:
+                case do.SendOrder():
+                    world.network.send(world.hosts[command.node].obey, command.order)
+                case do.Grant() | do.Deny() | do.PublishRoutes():
+                    world.network.send(world.gateway.deliver, command)
+                case do.SetAlarm():
+                    world.clock.at(command.at, self.step, on.AlarmRang())
+                case do.Decision():
+                    world.decisions.append(command)

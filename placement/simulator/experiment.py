@@ -1,0 +1,159 @@
+"""From what a user has (files, records or plain data) to a run's result."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+from random import Random
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from fit.launch import Engine
+from fit.shape import ModelShape
+from fit.snapshot import NodeView, Pool, Snapshot
+from placement.catalogue import Catalogue
+from placement.errors import InputError, ModelError
+from placement.hardware import Hardware
+from placement.imagined import imagined_snapshot
+from placement.named_models import imagined_inspection
+from placement.simulator.baselines import POLICIES
+from placement.simulator.faults import Faults
+from placement.simulator.requests import Arrival
+from placement.simulator.results import Result
+from placement.simulator.traces import read_trace
+from placement.simulator.traits import Traits
+from placement.simulator.workloads import zipf
+from placement.simulator.world import Setting, World
+from placement.store.records import Inspection
+from placement.yaml_file import load_yaml, suggest
+
+MAX_NODES = 1000
+
+Record = TypeVar("Record", bound=BaseModel)
+Config = Catalogue | Mapping[str, Any] | Path | str
+Machines = Hardware | Snapshot | Mapping[str, Any] | Path | str
+
+
+def simulate(
+    config: Config,
+    hardware: Machines,
+    trace: Iterable[Arrival] | Path | str,
+    *,
+    policy: str = "roost",
+    seed: int = 0,
+    traits: Mapping[str, Traits] | None = None,
+    faults: Faults | None = None,
+) -> Result:
+    """Replay a trace. `config` and `hardware` are files, or what those files would hold.
+
+    Rows that name no model are shared out by `seed`, the k-th model in proportion to 1 / k.
+    Raises InputError.
+    """
+    if policy not in POLICIES:
+        raise InputError(f"there is no policy {policy!r}; {suggest(policy, POLICIES)}")
+    setting = setting_of(config, hardware)
+    setting = replace(setting, seed=seed, traits=traits, faults=faults or Faults())
+    for name in traits or ():
+        if name not in setting.catalogue.models:
+            raise InputError(f"traits: the catalogue has no model {name!r}")
+    if isinstance(trace, Path | str):
+        rows = _with_models(read_trace(trace), setting.catalogue, seed, str(trace))
+    else:
+        rows = _with_models([Arrival(*row) for row in trace], setting.catalogue, seed, "the trace")
+    return run(setting, rows, policy)
+
+
+def run(setting: Setting, trace: Sequence[Arrival], policy: str = "roost") -> Result:
+    """A policy with several forms gets the result of its best: fewest failures, then least wait."""
+    results = []
+    for variant in POLICIES[policy](setting, trace):
+        world = World(variant)
+        world.play(trace)
+        results.append(Result.of(policy, world, setting.traits or ()))
+    if len(results) == 1:
+        return results[0]
+    return min(results, key=lambda result: (result.failures, result.ttft["mean"] or inf))
+
+
+def setting_of(config: Config, hardware: Machines) -> Setting:
+    catalogue = _trusting(_record(config, Catalogue))
+    where = config if isinstance(config, Path | str) else "config"
+    if not catalogue.models:
+        raise InputError(f"{where}: `models` is empty; list at least one")
+    inspections = {name: _inspection(catalogue, name, where) for name in catalogue.models}
+
+    def shapes_of(model: str) -> Mapping[Engine, ModelShape]:
+        return inspections[model].shapes
+
+    where = hardware if isinstance(hardware, Path | str) else "hardware"
+    if not isinstance(hardware, Snapshot):
+        hardware = imagined_snapshot(_record(hardware, Hardware), catalogue, shapes_of, str(where))
+    if len(hardware.nodes) > MAX_NODES:
+        raise InputError(f"{where}: a simulation has at most {MAX_NODES} nodes; list fewer")
+    residents = {r.id: r for node in hardware.nodes for r in node.residents}.values()
+    return Setting(
+        catalogue=catalogue,
+        inspections=inspections,
+        nodes=[_emptied(node) for node in hardware.nodes],
+        resident=[
+            r.placement for r in residents if not r.parked and r.placement.model in inspections
+        ],
+        parked=[r.placement for r in residents if r.parked and r.placement.model in inspections],
+    )
+
+
+def _record(given: Record | Mapping[str, Any] | Path | str, kind: type[Record]) -> Record:
+    if isinstance(given, Path | str):
+        return load_yaml(given, kind)
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise InputError("\n".join(problems).replace("Value error, ", "")) from None
+
+
+def _trusting(catalogue: Catalogue) -> Catalogue:
+    """Imagined hardware counts as a trusted network."""
+    keys = catalogue.policy.model_dump() | {"trusted_network": "127.0.0.0/8"}
+    return catalogue.model_copy(update={"policy": type(catalogue.policy)(**keys)})
+
+
+def _inspection(catalogue: Catalogue, name: str, where: Path | str) -> Inspection:
+    spec = catalogue.models[name]
+    try:
+        inspection = imagined_inspection(spec)
+    except ModelError as error:
+        raise InputError(f"{where}: models.{name}.source: {error}") from None
+    if (engine := spec.rules.engine) and engine in inspection.unusable:
+        raise InputError(f"{where}: models.{name}.engine: {inspection.unusable[engine]}")
+    return replace(inspection, fingerprint=name)
+
+
+def _emptied(node: NodeView) -> NodeView:
+    def pool(old: Pool) -> Pool:
+        ours = sum(resident.seen.get(old.key, 0) for resident in node.residents)
+        if old.free_bytes is None:
+            return old
+        return replace(old, free_bytes=min(old.total_bytes, old.free_bytes + ours))
+
+    gpus = tuple(map(pool, node.gpus))
+    return replace(node, ram=pool(node.ram), gpus=gpus, residents=(), starting_s={})
+
+
+def _with_models(rows: list[Arrival], catalogue: Catalogue, seed: int, where: str) -> list[Arrival]:
+    """Each row with a key of the catalogue as its model."""
+    names, written = list(catalogue.models), {row.model for row in rows}
+    if written == {""}:
+        drawn = Random(seed).choices(names, cum_weights=zipf(len(names)), k=len(rows))
+        return [row._replace(model=model) for row, model in zip(rows, drawn, strict=True)]
+    keys = {model: catalogue.resolve(model) for model in written}
+    for row in rows:
+        if keys[row.model] is None:
+            near = ", ".join(catalogue.near(row.model) or names[:5])
+            asks = f"asks for {row.model[:80]!r}" if row.model else "names no model"
+            raise InputError(
+                f"{where}: the request at {row.time_s:g} s {asks}, and the catalogue has no such "
+                f"model; add it under `models` or as an alias, or name one such as {near}"
+            )
+    return [r if keys[r.model] == r.model else r._replace(model=keys[r.model] or "") for r in rows]

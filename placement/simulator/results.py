@@ -1,0 +1,141 @@
+"""What a simulated run came to."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from math import ceil
+from typing import Any, NamedTuple, Self
+
+from fit import speed
+from fit.units import GiB
+from placement.scheduler.commands import Decision
+from placement.simulator.requests import Request
+from placement.simulator.world import Stay, World
+
+GAVE_UP = "queue_timeout"
+
+
+class Outcome(NamedTuple):
+    """One request. Times are from its arrival."""
+
+    time_s: float
+    model: str
+    input_tokens: int
+    output_tokens: int
+    wait_s: float | None
+    """Until an engine took it."""
+    ttft_s: float | None
+    total_s: float
+    cold: bool
+    node: str | None
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    policy: str
+    requests: Sequence[Outcome] = field(repr=False)
+    timeline: Sequence[Stay] = field(repr=False)
+    decisions: Sequence[Decision] = field(repr=False)
+    problems: dict[str, str] = field(repr=False)
+    """By model, the message of its first failed request."""
+    assumptions: Sequence[str] = field(repr=False)
+
+    @classmethod
+    def of(cls, policy: str, world: World, measured: Iterable[str] = ()) -> Self:
+        failed = (request for request in reversed(world.requests) if request.message)
+        return cls(
+            policy=policy,
+            requests=list(map(_outcome, world.requests)),
+            timeline=world.timeline(),
+            decisions=world.decisions,
+            problems={request.arrival.model: request.message for request in failed},
+            assumptions=assumptions(measured),
+        )
+
+    @property
+    def failures(self) -> int:
+        return sum(request.error is not None for request in self.requests)
+
+    @property
+    def loads(self) -> int:
+        """Engines started from time zero on. A wake is not one."""
+        return len({s.instance for s in self.timeline if s.state == "starting"})
+
+    @property
+    def wakes(self) -> int:
+        return sum(stay.state == "waking" for stay in self.timeline)
+
+    @property
+    def ttft(self) -> dict[str, float | None]:
+        """A request that timed out counts for as long as it waited: failing must not look fast."""
+        return _spread(r.total_s if r.error == GAVE_UP else r.ttft_s for r in self.requests)
+
+    @property
+    def wait(self) -> dict[str, float | None]:
+        """As `ttft`, without the prompt's own time."""
+        return _spread(r.total_s if r.error == GAVE_UP else r.wait_s for r in self.requests)
+
+    def summary(self) -> dict[str, Any]:
+        """The JSON of `roost simulate`."""
+        return {
+            "simulated": True,
+            "policy": self.policy,
+            "requests": len(self.requests),
+            "failures": self.failures,
+            "errors": dict(Counter(r.error for r in self.requests if r.error)),
+            "loads": self.loads,
+            "wakes": self.wakes,
+            "ttft": self.ttft,
+            "wait": self.wait,
+            "problems": self.problems,
+            "assumptions": list(self.assumptions),
+        }
+
+
+def assumptions(measured: Iterable[str] = ()) -> list[str]:
+    """`measured` names the models whose own figures replace these."""
+
+    def takes(transfer: speed.Transfer) -> str:
+        return f"{transfer.fixed_s:g} s plus its weights at {transfer.bytes_s / GiB:g} GiB/s"
+
+    lines = [
+        f"A vLLM start takes {takes(speed.VLLM_START)}.",
+        f"A wake or a park on a GPU takes {takes(speed.GPU_PARK_OR_WAKE)}.",
+        f"A llama.cpp start on a GPU takes {takes(speed.LLAMA_GPU_START)}.",
+        f"A llama.cpp start on a CPU takes {takes(speed.LLAMA_CPU_START)}.",
+        f"Decoding reads active weights at {speed.GPU_BANDWIDTH_USED:.0%} of a GPU's bandwidth, "
+        "and engines that are busy on one device share its time.",
+        "Every node has the files. No GPU figure here was measured.",
+    ]
+    if names := ", ".join(measured):
+        lines.append(f"Given figures replace these for {names}.")
+    return lines
+
+
+def _outcome(request: Request) -> Outcome:
+    time_s, model, input_tokens, output_tokens, _ = request.arrival
+    admitted_at, first_token_at = request.admitted_at, request.first_token_at
+    return Outcome(
+        time_s,
+        model,
+        input_tokens,
+        output_tokens,
+        None if admitted_at is None else admitted_at - time_s,
+        None if first_token_at is None else first_token_at - time_s,
+        (request.ended_at or time_s) - time_s,
+        request.cold,
+        request.node,
+        request.error,
+    )
+
+
+def _spread(seconds: Iterable[float | None]) -> dict[str, float | None]:
+    ordered = sorted(value for value in seconds if value is not None)
+    ranks = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
+    if not ordered:
+        return dict.fromkeys(("mean", *ranks))
+    return {
+        "mean": sum(ordered) / len(ordered),
+        **{name: ordered[ceil(rank * len(ordered)) - 1] for name, rank in ranks.items()},
+    }

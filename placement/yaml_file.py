@@ -1,7 +1,7 @@
 """Reads a user's YAML file into a pydantic model, or says which line to mend and how."""
 
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_origin
@@ -187,3 +187,14 @@ def _keys_at(annotation: Any, keys: Keys) -> list[str]:
         field = fields.get(str(keys[0]))
         return _keys_at(field.annotation, keys[1:]) if field else []
     return [key for member in arguments for key in _keys_at(member, keys)]
+
+
+def load_record(given: Model | Mapping[str, Any] | Path | str, model: type[Model]) -> Model:
+    """From a file, or from the data that one would hold. Raises InputError."""
+    if isinstance(given, Path | str):
+        return load_yaml(given, model)
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise InputError("\n".join(problems).replace("Value error, ", "")) from None

@@ -6,7 +6,7 @@ import os
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
 from placement.errors import InputError, RoostError
@@ -77,14 +77,34 @@ class Client:
     def down(self) -> None:
         self._call("/roost/down", {})
 
+    def model(self, name: str) -> dict[str, Any]:
+        return self._call(f"/v1/models/{quote(name, safe='')}")
+
+    def snapshot(self) -> dict[str, Any]:
+        return self._call("/roost/snapshot")
+
+    def trace(self) -> bytes:
+        return self._fetch("/roost/trace")
+
+    def complete(self, request: dict[str, Any]) -> bytes:
+        return self._fetch("/v1/completions", request, timeout_s=None)
+
     def _call(
+        self, path: str, body: dict[str, Any] | None = None, **options: Any
+    ) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._fetch(path, body, **options)))
+        except (ValueError, TypeError):
+            raise self._stranger() from None
+
+    def _fetch(
         self,
         path: str,
         body: dict[str, Any] | None = None,
         *,
         timeout_s: float | None = QUICK_TIMEOUT_S,
         also: str | None = None,
-    ) -> dict[str, Any]:
+    ) -> bytes:
         data = None if body is None else json.dumps(body).encode()
         request = Request(self.url + path, data, {"Content-Type": "application/json"})
         if self._key:
@@ -94,7 +114,7 @@ class Client:
         try:
             try:
                 with self._opener.open(request, timeout=timeout_s) as response:
-                    return dict(json.load(response))
+                    return bytes(response.read())
             except HTTPError as error:
                 raise Refused(json.load(error)["error"]) from None
         except (OSError, HTTPException) as error:
@@ -102,4 +122,7 @@ class Client:
             advice = "Start one with `roost serve`, or give --url."
             raise NotRunning(f"No Roost answers at {self.url} ({cause}). {advice}") from None
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise NotRunning(f"What answers at {self.url} is not Roost.") from None
+            raise self._stranger() from None
+
+    def _stranger(self) -> NotRunning:
+        return NotRunning(f"What answers at {self.url} is not Roost.")

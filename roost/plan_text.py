@@ -43,7 +43,7 @@ def _memory(answer: Json) -> Iterator[str]:
     marks = dict(zip(models, cycle(_LETTERS))) | {answer["model"]: NEWCOMER}
     for pool in pools:
         name = f" ({pool['name']})" if pool["name"] else ""
-        yield f"{_place([pool])}{name}, {format_size(pool['total'])}"
+        yield f"{place([pool])}{name}, {format_size(pool['total'])}"
         if pool["usable"] is None:
             yield "  free memory unknown"
         elif pool["after"] is None:
@@ -81,7 +81,7 @@ def _bar(label: str, pool: Json, shares: Sequence[Json], marks: Mapping[str, str
     return f"  {label:<6} [{bar}] {format_size(used)} in models, {format_size(room)} room"
 
 
-def _place(devices: Sequence[Json]) -> str:
+def place(devices: Sequence[Json]) -> str:
     by_node: dict[str, list[str]] = {}
     for device in devices:
         by_node.setdefault(device["node"], []).append(
@@ -108,7 +108,7 @@ def _runners_up(plans: Sequence[Json]) -> Iterator[str]:
         devices = [device for device in plan["devices"] if device["gpu"] is not None]
         shape = "woken" if plan["wakes"] else plan["shape"]
         moves = f", moving {', '.join(plan['victims'])}" if plan["victims"] else ""
-        where = _place(devices or plan["devices"])
+        where = place(devices or plan["devices"])
         yield f"  {where}: {shape}, context {plan['context']}{moves}"
         yield f"    costs {format_duration(plan['cost']['total'])}: {plan['lost_by']}"
 
@@ -119,5 +119,5 @@ def _candidates(refusal: Json) -> Iterator[str]:
         for miss in refusal["candidates"]:
             yield (
                 f"  {format_size(miss['need']):>11} against {format_size(miss['room']):>11}  "
-                f"{_place(miss['devices'])}: {miss['shape']}, context {miss['context']}"
+                f"{place(miss['devices'])}: {miss['shape']}, context {miss['context']}"
             )

@@ -2,17 +2,10 @@
 
 import argparse
 import json
-from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from placement.errors import InputError
 from roost.plan_text import render
-
-if TYPE_CHECKING:
-    from fit import Snapshot
-    from placement.catalogue import Catalogue
 
 REFUSED = 3
 DEFAULT_CONFIG = Path("models.yaml")
@@ -55,51 +48,7 @@ def _from_the_cluster(args: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def _from_files(name: str, config: Path, hardware: Path | None) -> dict[str, Any]:
-    from fit import Engine, FitRequest, ModelShape, already_running, as_json, plan_fit
-    from placement.catalogue import load_catalogue
-    from placement.hardware import load_hardware
-    from placement.imagined import imagined_policy, imagined_snapshot
-    from placement.store import inspect
+    from roost.planning import plan
 
-    catalogue = load_catalogue(config)
-    if (model := catalogue.resolve(name)) is None:
-        near = ", ".join(catalogue.near(name) or list(catalogue.models)[:10])
-        raise InputError(f"{config}: `models` has no {name!r}; name one that it has: {near}")
-
-    @cache
-    def shapes_of(model: str) -> Mapping[Engine, ModelShape]:
-        spec = catalogue.models[model]
-        inspection = inspect(spec)
-        if spec.rules.engine and spec.rules.engine in inspection.unusable:
-            why = inspection.unusable[spec.rules.engine]
-            raise InputError(f"{config}: models.{model}.engine: {why}")
-        return inspection.shapes
-
-    if hardware:
-        policy = imagined_policy(catalogue)
-        snapshot = imagined_snapshot(load_hardware(hardware), catalogue, shapes_of, str(hardware))
-    else:
-        policy, snapshot = catalogue.policy.fit, _this_machine(catalogue)
-    request = FitRequest(model=model, shapes=shapes_of(model), rules=catalogue.models[model].rules)
-    outcome = already_running(snapshot, model) or plan_fit(snapshot, request, policy)
     planned_on = f"the hardware in {hardware}" if hardware else "this machine"
-    return {**as_json(outcome, snapshot, policy), "planned_on": planned_on}
-
-
-def _this_machine(catalogue: "Catalogue") -> "Snapshot":
-    from socket import gethostname
-
-    from fit import NodeView, Snapshot
-    from placement.probes import Prober
-    from serve_apps.engines import discover
-
-    sample = Prober(ram_limit_bytes=None).sample({})
-    node = NodeView(
-        name=gethostname(),
-        ram=sample.ram,
-        gpus=sample.gpus,
-        unified=sample.unified,
-        cores=sample.cores,
-        engines=discover(catalogue.engines),
-    )
-    return Snapshot(nodes=(node,))
+    return {**plan(name, config, hardware).json, "planned_on": planned_on}

@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from placement import snapshot_json
 from placement.home import roost_home
 from placement.overview import overview
 from serve_apps.gateway.access import Need
@@ -33,9 +34,14 @@ def watch(inference: Inference, operations: Operations, node_name: str) -> list[
     async def serve_overview(_: web.Request) -> web.Response:
         return json_response(overview(await operations.ask("status")))
 
+    async def serve_snapshot(_: web.Request) -> web.Response:
+        snapshot = await operations.ask("snapshot")
+        return json_response(snapshot_json.encode(snapshot, operations.catalogue(), trace.now_s()))
+
     return [
         ("GET", "/", Need.NOTHING, Dashboard().serve),
         ("GET", "/metrics", Need.USE, serve_metrics),
         ("GET", "/roost/trace", Need.USE, serve_trace),
         ("GET", "/roost/overview", Need.USE, serve_overview),
+        ("GET", "/roost/snapshot", Need.OPERATE, serve_snapshot),
     ]

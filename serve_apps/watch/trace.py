@@ -40,6 +40,9 @@ class Trace:
         self._writer: asyncio.Task[None] | None = None
         self._disk = asyncio.Lock()
 
+    def now_s(self) -> float:
+        return time.monotonic() - self._began_at
+
     def append(self, batch: list[Served]) -> None:
         if self._rows >= BACKLOG_ROWS:
             self.dropped += len(batch)
@@ -65,7 +68,7 @@ class Trace:
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         """This run's files, as one."""
-        await asyncio.shield(self._write_backlog())
+        await asyncio.shield(self.save())
         response = web.StreamResponse(headers={"Content-Type": "text/csv; charset=utf-8"})
         await response.prepare(request)
         await response.write(HEADER)
@@ -77,10 +80,10 @@ class Trace:
 
     async def _keep_writing(self) -> None:
         while self._rows:
-            await self._write_backlog()
+            await self.save()
             await asyncio.sleep(WRITE_PERIOD_S)
 
-    async def _write_backlog(self) -> None:
+    async def save(self) -> None:
         async with self._disk:
             text, rows, self._rows = self._text.getvalue(), self._rows, 0
             self._text.seek(0)

@@ -1,0 +1,73 @@
+"""Planning without a running Roost: on imagined hardware, on a snapshot, or on this machine."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from socket import gethostname
+from typing import Any, NamedTuple
+
+from fit import Engine, FitRequest, ModelShape, NodeView, Plan, Refusal, Snapshot
+from fit.explain import as_json
+from fit.planner import already_running, plan_fit
+from placement.catalogue import Catalogue
+from placement.errors import InputError
+from placement.hardware import Hardware
+from placement.imagined import imagined_policy, imagined_snapshot
+from placement.named_models import imagined_inspection
+from placement.yaml_file import load_record
+
+Given = Mapping[str, Any] | Path | str
+"""A file, or what it would hold."""
+
+
+class Planned(NamedTuple):
+    outcome: Plan | Refusal
+    json: dict[str, Any]
+    request: FitRequest
+    snapshot: Snapshot
+
+
+def plan(name: str, config: Given, hardware: Given | Snapshot | None) -> Planned:
+    """With no `hardware`, on this machine."""
+    catalogue, where = load_record(config, Catalogue), _label(config, "config")
+    if (model := catalogue.resolve(name)) is None:
+        near = ", ".join(catalogue.near(name) or list(catalogue.models)[:10])
+        raise InputError(f"{where}: `models` has no {name!r}; name one that it has: {near}")
+
+    @cache
+    def shapes_of(model: str) -> Mapping[Engine, ModelShape]:
+        spec = catalogue.models[model]
+        inspection = imagined_inspection(spec)
+        if spec.rules.engine and spec.rules.engine in inspection.unusable:
+            why = inspection.unusable[spec.rules.engine]
+            raise InputError(f"{where}: models.{model}.engine: {why}")
+        return inspection.shapes
+
+    if hardware is None or isinstance(hardware, Snapshot):
+        policy, snapshot = catalogue.policy.fit, hardware or _this_machine(catalogue)
+    else:
+        policy, nodes = imagined_policy(catalogue), load_record(hardware, Hardware)
+        snapshot = imagined_snapshot(nodes, catalogue, shapes_of, _label(hardware, "hardware"))
+    request = FitRequest(model=model, shapes=shapes_of(model), rules=catalogue.models[model].rules)
+    outcome = already_running(snapshot, model) or plan_fit(snapshot, request, policy)
+    return Planned(outcome, as_json(outcome, snapshot, policy), request, snapshot)
+
+
+def _label(given: Given, otherwise: str) -> str:
+    return str(given) if isinstance(given, Path | str) else otherwise
+
+
+def _this_machine(catalogue: Catalogue) -> Snapshot:
+    from placement.probes import Prober
+    from serve_apps.engines import discover
+
+    sample = Prober(ram_limit_bytes=None).sample({})
+    node = NodeView(
+        name=gethostname(),
+        ram=sample.ram,
+        gpus=sample.gpus,
+        unified=sample.unified,
+        cores=sample.cores,
+        engines=discover(catalogue.engines),
+    )
+    return Snapshot(nodes=(node,))

@@ -70,7 +70,10 @@ def vllm(data: Path) -> Iterator[Comparison]:
         )
         case = f"{row['model']} {row['gpu']} tp{launch.tensor_parallel} pp{stages}"
         gpu = estimate(shape, launch).gpus[0]
-        yield Comparison("vLLM weights", case, gpu.weights, row["weights_gib"] * GiB)
+        figure = (
+            "vLLM weights, AMD" if str(row["gpu"]).startswith("amd") else "vLLM weights, NVIDIA"
+        )
+        yield Comparison(figure, case, gpu.weights, row["weights_gib"] * GiB)
         if row["kv_tokens"]:
             reported = row["available_kv_gib"] * GiB / row["kv_tokens"]
             yield Comparison("vLLM KV per token", case, token_bytes(shape, launch), reported)
@@ -139,7 +142,7 @@ def main() -> None:
     listed = []
     for figure, comparisons in figures.items():
         errors = [each.error for each in comparisons]
-        aim = TOLERANCES.get(figure)
+        aim = TOLERANCES.get(figure.split(",")[0])
         misses = [each for each in comparisons if aim and abs(each.error) > aim]
         within = f"{len(errors) - len(misses)} within {aim:.0%}" if aim else ""
         print(

@@ -53,6 +53,8 @@ class Projector:
 
     weight_bytes: int
     compute_bytes: int
+    score_bytes: int = 0
+    """The attention scores of its largest input, which only flash attention avoids."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,6 +83,8 @@ class ModelShape:
     tied_bytes: int = 0
     """The part of `output_bytes` that is also in `input_bytes`."""
     repack_output_bytes: int = 0
+    repack_end_bytes: int = 0
+    """Repacked weights at the two ends of the file, which llama.cpp unmaps once it has loaded."""
     largest_tensor_bytes: int = 0
     """Among the blocks."""
     merges: int = 0

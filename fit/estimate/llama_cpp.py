@@ -38,7 +38,8 @@ def footprint(shape: ModelShape, launch: Launch) -> Footprint:
     devices, host, mapped = _model_usage(shape, launch, context, process)
     cautious = not shape.known
     if projector := shape.projector:
-        usage = Usage(weights=projector.weight_bytes, compute=projector.compute_bytes)
+        compute = projector.compute_bytes + (0 if launch.flash_attn else projector.score_bytes)
+        usage = Usage(weights=projector.weight_bytes, compute=compute)
         if devices:
             devices[0] += usage
         else:
@@ -120,8 +121,12 @@ def _model_usage(
     if len(devices) > 1:
         compute += (scratch.PIPELINE_COPIES - 1) * (need.masks + need.embeddings)
     overhead = host_overhead + _tables_bytes(shape, launch, slots, cells)
-    overhead += repacked if launch.repack else 0
-    return _ModelUsage(devices, usage(mapped, on_cpu, compute, overhead), mapped)
+    host = usage(mapped, on_cpu, compute, overhead + (repacked if launch.repack else 0))
+    if launch.repack and not devices:
+        # The file's ends are unmapped before the caches and scratch are made.
+        unmapped = min(shape.repack_end_bytes, host.kv + host.compute)
+        host, mapped = replace(host, overhead=host.overhead - unmapped), mapped - unmapped
+    return _ModelUsage(devices, host, mapped)
 
 
 def _tables_bytes(shape: ModelShape, launch: Launch, slots: int, cells: int) -> int:

@@ -9,7 +9,9 @@ from placement.headers.gguf_file import read_header
 
 MAX_PATCHES = 16_384
 """The largest image of an encoder that takes any size: 4,096 tokens, each of four patches."""
-AUDIO_FRAMES = 3000
+AUDIO_FRAMES = 1500
+"""Thirty seconds, which is as much as an audio encoder takes at once."""
+_FIXED_SIZE = ("", "mlp", "ldp", "ldpv2", "gemma3", "idefics3", "internvl", "llama4")
 
 
 def with_companions(
@@ -20,28 +22,40 @@ def with_companions(
     )
 
 
-def image_scratch_bytes(*, side: int, patch: int, width: int, ffn: int) -> int:
-    """Activations and pixels of the largest image. A side of 0 stands for any size."""
+def image_encoder(
+    weight_bytes: int, *, side: int, patch: int, width: int, ffn: int, heads: int
+) -> Projector:
+    """Sized for the activations and pixels of its largest image. A side of 0 means any size."""
     patch = patch or 14
     patches = (side // patch) ** 2 or MAX_PATCHES
-    return 4 * patches * (4 * width + 2 * ffn + 9 * patch * patch)
+    return Projector(
+        weight_bytes=weight_bytes,
+        compute_bytes=4 * patches * (4 * width + 2 * (ffn or 4 * width) + 9 * patch * patch),
+        score_bytes=6 * heads * patches * patches,
+    )
 
 
 def _read_projector(file: BinaryIO) -> Projector:
     header = read_header(file)
     if header.fields().text("general.architecture") != "clip":
-        raise HeaderError("the projector is not a projector's GGUF file, usually named mmproj-*")
+        raise HeaderError("not a projector: look for a GGUF file whose name starts with mmproj")
     clip, vision, audio = (header.fields(f"clip.{part}") for part in ("", "vision.", "audio."))
-    kind = clip.text("projector_type") or vision.text("projector_type")
-    fixed_size = kind in ("", "mlp", "ldp", "ldpv2", "gemma3", "idefics3", "internvl", "llama4")
-    scratch = 0
+    weight_bytes = sum(tensor.kind.size_bytes(tensor.dims) for tensor in header.tensors)
+    images = Projector(weight_bytes=weight_bytes, compute_bytes=0)
     if width := vision.number("embedding_length", default=0):
-        scratch += image_scratch_bytes(
-            side=vision.number("image_size", default=0) if fixed_size else 0,
+        kind = clip.text("projector_type") or vision.text("projector_type")
+        images = image_encoder(
+            weight_bytes,
+            side=vision.number("image_size", default=0) if kind in _FIXED_SIZE else 0,
             patch=vision.number("patch_size", default=0),
             width=width,
-            ffn=vision.number("feed_forward_length", default=0) or 4 * width,
+            ffn=vision.number("feed_forward_length", default=0),
+            heads=vision.number("attention.head_count", default=16),
         )
-    scratch += 4 * AUDIO_FRAMES * 12 * audio.number("embedding_length", default=0)
-    weights = sum(tensor.kind.size_bytes(tensor.dims) for tensor in header.tensors)
-    return Projector(weight_bytes=weights, compute_bytes=scratch)
+    sound = 4 * AUDIO_FRAMES * 12 * audio.number("embedding_length", default=0)
+    sound_scores = 6 * AUDIO_FRAMES**2 * audio.number("attention.head_count", default=0)
+    return Projector(
+        weight_bytes=weight_bytes,
+        compute_bytes=images.compute_bytes + sound,
+        score_bytes=images.score_bytes + sound_scores,
+    )

@@ -1,5 +1,6 @@
 """ggml's tensor types. The `gguf` package has this table too, but importing it loads numpy."""
 
+import os
 from math import prod
 from typing import NamedTuple
 
@@ -13,11 +14,14 @@ class GgmlType(NamedTuple):
         return prod(dims) // self.block_values * self.block_bytes
 
     def repacks(self, dims: tuple[int, ...]) -> bool:
-        """Whether llama.cpp has an interleaved layout for such a matrix on x86."""
-        return self.name in _REPACKED and len(dims) > 1 and dims[1] % 8 == 0
+        """Whether llama.cpp has an interleaved layout for such a matrix on this kind of CPU."""
+        return self.name in _REPACKED and len(dims) > 1 and dims[1] % (8 if _X86 else 4) == 0
 
 
-_REPACKED = frozenset({"Q4_0", "Q4_K", "Q2_K", "IQ4_NL", "MXFP4"})
+_X86 = os.uname().machine == "x86_64"
+_REPACKED = {"Q4_0", "Q4_K", "IQ4_NL", "MXFP4"} | (
+    {"Q2_K"} if _X86 else {"Q5_K", "Q6_K", "Q8_0", "Q1_0"}
+)
 
 BY_ID = {
     0: GgmlType("F32", 1, 4),

@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
 from typing import BinaryIO
 
 from fit.shape import Dimensions, ModelShape
@@ -45,7 +47,14 @@ def read_gguf(shards: Sequence[BinaryIO]) -> ModelShape:
         raise HeaderError(f"the model has {declared} shards, and {len(headers)} were found")
     tensors = [tensor for header in headers for tensor in header.tensors]
     layout = _layout(headers[0], tensors)
-    return assemble(layout, _weights(tensors, layout))
+    weights = list(_weights(tensors, layout))
+    ends = (*takewhile(_is_copied, weights), *takewhile(_is_copied, reversed(weights)))
+    end_bytes = sum(weight.size_bytes for weight in ends) if len(ends) < len(weights) else 0
+    return replace(assemble(layout, weights), repack_end_bytes=end_bytes)
+
+
+def _is_copied(weight: Weight) -> bool:
+    return weight.repacks and weight.place is not End.TIED
 
 
 def _weights(tensors: list[GgufTensor], layout: Layout) -> Iterator[Weight]:

@@ -11,7 +11,7 @@ import msgspec
 
 from fit.shape import ModelShape, Projector
 from fit.units import MiB, format_size
-from placement.headers.companions import image_scratch_bytes
+from placement.headers.companions import image_encoder
 from placement.headers.config import ENCODERS, Config, Mixer
 from placement.headers.config_tensors import Implied, implied_tensors, vision_values
 from placement.headers.fields import MAX_TENSORS, Fields, HeaderError
@@ -155,11 +155,11 @@ def _rotary_bytes(model: Config) -> int:
 
 def _tower(model: Config, weight_bytes: int) -> Projector:
     vision = model.top.section("vision_config")
-    width = vision.number("embed_dim", "hidden_size", default=1024)
-    scratch = image_scratch_bytes(
+    return image_encoder(
+        weight_bytes,
         side=vision.number("image_size", default=0),
         patch=vision.number("patch_size", default=0),
-        width=width,
-        ffn=vision.number("intermediate_size", default=4 * width),
+        width=vision.number("embed_dim", "hidden_size", default=1024),
+        ffn=vision.number("intermediate_size", default=0),
+        heads=vision.number("num_attention_heads", "num_heads", default=16),
     )
-    return Projector(weight_bytes=weight_bytes, compute_bytes=scratch)

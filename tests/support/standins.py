@@ -248,6 +248,50 @@ def write_standin(name: str, path: Path, fill: bool = False, layers: int | None 
     return path
 
 
+def write_projector(
+    path: Path, text_width: int = 256, side: int = 896, width: int = 1152, ffn: int = 4304
+) -> Path:
+    """Gemma 3's image encoder with two layers of zeros, for a language model of `text_width`."""
+    writer = GGUFWriter(path, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type("gemma3")
+    keys = {"image_size": side, "patch_size": 14, "embedding_length": width, "block_count": 2}
+    keys |= {"feed_forward_length": ffn, "projection_dim": text_width, "attention.head_count": 16}
+    for key, value in keys.items():
+        writer.add_uint32(f"clip.vision.{key}", value)
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    writer.add_vision_use_gelu(True)
+    shapes = {
+        "v.patch_embd.weight": (width, 3, 14, 14),
+        "v.position_embd.weight": ((side // 14) ** 2, width),
+        "mm.input_projection.weight": (width, text_width),
+        "mm.soft_emb_norm.weight": (width,),
+    }
+    for layer in range(2):
+        block = {f"attn_{name}": (width, width) for name in ("q", "k", "v", "out")}
+        block |= {
+            "ln1": (width,),
+            "ln2": (width,),
+            "ffn_up": (ffn, width),
+            "ffn_down": (width, ffn),
+        }
+        shapes |= {f"v.blk.{layer}.{name}.weight": dims for name, dims in block.items()}
+    for name, dims in shapes.items():
+        half = len(dims) == 2 and "position" not in name
+        writer.add_tensor(name, np.zeros(dims, np.float16 if half else np.float32))
+    save(writer)
+    return path
+
+
+def save(writer: GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def shape_of(path: Path) -> ModelShape:
     with path.open("rb") as file:
         return read_gguf([file])

@@ -41,7 +41,7 @@ def _check(
     if not all(isinstance(parse_source(source), Path) for source in sources):
         return Finding("ok", name, "It comes from the Hub; `roost pull` checks its files.")
     inspection = inspect(spec)
-    if engine in inspection.unusable:
+    if engine and engine in inspection.unusable:
         raise InputError(f"engine: {inspection.unusable[engine]}")
     request = FitRequest(model=name, shapes=inspection.shapes, rules=spec.rules)
     outcome = plan_fit(Snapshot(nodes=(node,)), request, catalogue.policy.fit)

@@ -20,6 +20,7 @@ from serve_apps.engines.llama_cpp_python.stops import TextCutter
 from tests.engines.contract import CAPITAL, COUNTING, EngineCase, EngineContract
 from tests.support.engines import CHAT, chat, load, order_for, post, request, rss_bytes, text_of
 from tests.support.models import minilm_gguf, smol_gguf
+from tests.support.standins import SHAPES, WINDOW, write
 
 COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"
 
@@ -135,6 +136,21 @@ async def test_embeddings_match_llama_cpp_and_a_long_input_is_not_cut(host):
         assert vector == pytest.approx(wanted["embedding"], abs=2e-3)
     error = await refusal(ours, EMBEDDINGS, {"input": ["short", "word " * 600]})
     assert (error["code"], error["n_prompt_tokens"]) == ("context_length_exceeded", 602)
+
+
+async def test_a_prefix_is_reused_only_while_the_sliding_window_still_holds_it(host, tmp_path):
+    shape = replace(SHAPES["tiny"], arch="gemma3", tied=True, keys={WINDOW: 32})
+    write(shape, tmp_path / "window.gguf", True)
+    engine = await load(host, python_order(tmp_path / "window.gguf", ubatch=32))
+
+    async def cached(prompt):
+        reply = await post(engine, COMPLETIONS, {"prompt": prompt, "max_tokens": 1})
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    story = list(range(300, 900))
+    await cached(story)
+    assert await cached([*story, 5]) == 600
+    assert await cached([*story[:100], 5]) == 0
 
 
 async def test_failed_loads_name_their_cause(host, tiny, tmp_path):

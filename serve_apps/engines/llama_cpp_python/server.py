@@ -141,9 +141,9 @@ class Server:
 
 
 @web.middleware
-async def _errors(http: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except BadRequest as refusal:
         return _json({"error": refusal.error}, status=400)
     except (web.HTTPException, ConnectionError):

@@ -135,9 +135,7 @@ def main() -> None:
     figures: dict[str, list[Comparison]] = defaultdict(list)
     for each in (*vllm(args.data), *llama_cpp(args.data), *nvidia_smi(args.data)):
         figures[each.figure].append(each)
-    print(
-        "| Figure | Rows | Within aim | Median error | Most over | Under by 0.1% or more | Most under |"
-    )
+    print("| Figure | Rows | Met | Median error | Most over | Rows 0.1% under | Most under |")
     print("| --- " * 7 + "|")
     listed = []
     for figure, comparisons in figures.items():

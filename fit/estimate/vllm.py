@@ -5,6 +5,8 @@ from fit.shape import Blocks, ModelShape
 from fit.units import GiB, MiB
 
 PAGE_TOKENS = 16
+LARGE_PAGE_TOKENS = 128
+"""The CPU backend's pages, and the largest that a GPU's MLA kernels use."""
 CUDA_CONTEXT_BYTES = 800 * MiB
 """The context, cuBLAS, and what else lies outside PyTorch's allocator."""
 TENSOR_PARALLEL_BYTES = 3 * GiB
@@ -114,8 +116,9 @@ def _pool_bytes(shape: ModelShape, launch: Launch, blocks: Blocks) -> int:
     state_bytes = 4 * blocks.state_values // max(1, blocks.state_layers) // launch.tensor_parallel
     if not layer_bytes:
         return size * state_bytes * (launch.slots + 1)
+    unit = LARGE_PAGE_TOKENS if shape.dims.latent or not launch.gpu_layers else PAGE_TOKENS
     # Attention pages grow until one of them holds a layer's whole recurrent state.
-    page = PAGE_TOKENS * max(1, -(-state_bytes // (layer_bytes * PAGE_TOKENS)))
+    page = unit * max(1, -(-state_bytes // (layer_bytes * unit)))
     window_tokens = min(launch.context, shape.dims.window * launch.slots + VLLM_BATCH_TOKENS)
     # Each sequence ends in a part-filled page and keeps its last state beside the running one.
     # The engine sets one more page aside.

@@ -3,6 +3,7 @@
 import argparse
 import json
 from dataclasses import asdict, replace
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,7 +16,7 @@ from fit.shape import ModelShape
 from fit.units import format_size
 from placement.catalogue import ModelSpec
 from placement.errors import InputError
-from placement.store import inspect
+from placement.named_models import imagined_inspection
 from placement.store.records import Inspection
 
 _SPEC_KEYS = (
@@ -46,8 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    result = answer(args)
+    print(json.dumps(result) if args.json else describe(result))
+    return 0
+
+
+def answer(args: argparse.Namespace) -> dict[str, Any]:
+    """The document that `--json` prints."""
     spec = _spec(args)
-    inspection = inspect(spec)
+    inspection = imagined_inspection(spec)
     engine = _engine(args, inspection)
     shape = inspection.shapes[engine]
     launch = _launch(args, spec, engine, shape)
@@ -55,12 +63,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"{args.source}: {problem}")
     if spec.repack is None and _would_repack(shape, launch):
         launch = replace(launch, repack=True)
-    footprint = estimate(shape, launch)
-    if args.json:
-        print(json.dumps(_as_json(shape, launch, footprint)))
-    else:
-        print(_describe(shape, launch, footprint))
-    return 0
+    return _as_json(shape, launch, estimate(shape, launch))
 
 
 def _count(text: str) -> int:
@@ -127,7 +130,7 @@ def _would_repack(shape: ModelShape, launch: Launch) -> bool:
     return copy * SPARE_PER_REPACKED_BYTE <= free - FitPolicy().ram_headroom_bytes - lean
 
 
-def _as_json(shape: ModelShape, launch: Launch, footprint: Footprint) -> dict[str, object]:
+def _as_json(shape: ModelShape, launch: Launch, footprint: Footprint) -> dict[str, Any]:
     gpu = footprint.gpus[0] if footprint.gpus else Usage()
     return {
         "gpu": asdict(gpu) | {"total": gpu.total},
@@ -138,23 +141,23 @@ def _as_json(shape: ModelShape, launch: Launch, footprint: Footprint) -> dict[st
         "layers": shape.layers,
         "train_context": shape.train_context,
         "launch": asdict(launch),
+        "summary": (
+            f"{shape.architecture}, {shape.layers} layers, on {launch.engine}: "
+            f"context {launch.context:,}, slots {launch.slots}, {launch.kv_type} KV"
+        ),
+        "notes": _notes(shape, launch, footprint),
     }
 
 
-def _describe(shape: ModelShape, launch: Launch, footprint: Footprint) -> str:
-    lines = [
-        f"{shape.architecture}, {shape.layers} layers, on {launch.engine}: "
-        f"context {launch.context:,}, {launch.slots} slots, {launch.kv_type} KV",
-        "",
-        " " * 8
-        + "".join(f"{title:>12}" for title in ("weights", "KV", "compute", "overhead", "total")),
-    ]
-    gpu = "GPU" if launch.gpu_count == 1 else f"{launch.gpu_count} x GPU"
-    for name, usage in (*((gpu, usage) for usage in footprint.gpus[:1]), ("RAM", footprint.host)):
-        sizes = (*asdict(usage).values(), usage.total)
-        lines.append(f"{name:<8}" + "".join(f"{format_size(n) if n else '-':>12}" for n in sizes))
-    notes = _notes(shape, launch, footprint)
-    return "\n".join([*lines, "", *notes] if notes else lines)
+def describe(result: dict[str, Any]) -> str:
+    titles = "".join(f"{title:>12}" for title in ("weights", "KV", "compute", "overhead", "total"))
+    lines = [result["summary"], "", " " * 8 + titles]
+    count = result["gpu_count"]
+    rows = {"GPU" if count == 1 else f"{count} x GPU": result["gpu"]} if count else {}
+    for name, usage in (rows | {"RAM": result["host"]}).items():
+        sizes = (f"{format_size(size) if size else '-':>12}" for size in usage.values())
+        lines.append(f"{name:<8}" + "".join(sizes))
+    return "\n".join([*lines, "", *result["notes"]]).rstrip()
 
 
 def _notes(shape: ModelShape, launch: Launch, footprint: Footprint) -> list[str]:

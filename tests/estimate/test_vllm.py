@@ -52,6 +52,12 @@ def test_the_pool_holds_the_context_beside_the_page_that_the_engine_sets_aside()
     assert (8192 + 16) * 128 * KiB <= vllm_kv_bytes(shape, launch) <= 8256 * 128 * KiB
 
 
+def test_the_page_set_aside_is_larger_on_a_cpu_and_with_mla():
+    for config, settings in ((LLAMA_8B, {"gpu_layers": ()}), (DEEPSEEK_LITE, {})):
+        shape, launch = vllm(config, context=1000, slots=1, **settings)
+        assert vllm_kv_bytes(shape, launch) >= (1024 + 128) * token_bytes(shape, launch)
+
+
 def test_windows_and_recurrent_state_do_not_grow_with_the_context():
     for config, growing_kib in ((GPT_OSS, 24), (QWEN35_9B, 32)):
         short, long = (vllm_kv_bytes(*vllm(config, context=n)) for n in (32768, 131072))

@@ -27,6 +27,8 @@ class Admission:
         self.idle_since = now
         self.progressed_at = now
         self.cache_s = 0.0
+        self._silent_s = 0.0
+        """Spent without progress on clients that gave up, which would otherwise hide a hang."""
         self._busy_s = 0.0
         self._busy_since = now
         self.service_s = 0.0
@@ -55,6 +57,7 @@ class Admission:
             if not self.running:
                 self._busy_s += now - self._busy_since
                 self.idle_since = now
+                self._silent_s = 0.0 if prefill_s else now - self.progressed_at
         self.waiting.pop(request, None)
         return self._admit(now)
 
@@ -77,7 +80,7 @@ class Admission:
         while self.waiting and len(self.running) < self.concurrency:
             request, ticket = next(iter(self.waiting.items()))
             if not self.running:
-                self._busy_since = self.progressed_at = now
+                self._busy_since, self.progressed_at = now, now - self._silent_s
             elif self.shared_pool:
                 rivals = {**self.running, request: ticket}
                 if sum(map(self._tokens, rivals.values())) > self.context:

@@ -1,12 +1,14 @@
 """Finding room for a model: asking the planner on live figures, and ordering what it plans."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fit.explain import describe
-from fit.plan import Placement, Plan, Refusal
+from fit.plan import Placement, Plan, Refusal, Victim
 from fit.request import FitRequest
 from fit.snapshot import RAM, Snapshot
 from placement import orders
+from placement.reports import InstanceReport
 from placement.scheduler.cluster import Cluster
 from placement.scheduler.inspecting import missing_files
 from placement.scheduler.model import Model, PoolId
@@ -88,3 +90,15 @@ def start_delay_s(cluster: Cluster, plan: Plan) -> float:
         for gpu in part.gpus
     )
     return max(delays, default=0.0)
+
+
+def victim_parts(cluster: Cluster, plan: Plan) -> Iterator[tuple[Victim, InstanceReport]]:
+    for victim in plan.victims:
+        if model := cluster.models.get(victim.model):
+            yield from ((victim, part) for part in model.parts[victim.id].values())
+
+
+def clearing_s(cluster: Cluster, plan: Plan) -> float:
+    """How long its victims will take to drain and park."""
+    times = (p.drain_s + v.park * p.placement.park_s for v, p in victim_parts(cluster, plan))
+    return max(times, default=0.0)

@@ -10,7 +10,7 @@ from placement.scheduler.cluster import Cluster
 from placement.scheduler.growth import ask_for_node, new_node_helps
 from placement.scheduler.inspecting import fit_request, forgive, survey
 from placement.scheduler.model import Model
-from placement.scheduler.placing import carry_out, find_plan, start_delay_s
+from placement.scheduler.placing import carry_out, find_plan, start_delay_s, victim_parts
 
 REVIEW_S = 5.0
 """The least time between plans that nobody waits for, for one model."""
@@ -89,8 +89,7 @@ def _add_replica(cluster: Cluster, model: Model, queued: int) -> None:
     """It may displace idle models, but only those whose loss costs less than the queue has."""
     outcome = _review(cluster, model, waiters=queued)
     if isinstance(outcome, Plan) and not outcome.placement.offloaded:
-        models = cluster.models
-        parts = (p for v in outcome.victims for p in models[v.model].parts[v.id].values())
+        parts = (part for _, part in victim_parts(cluster, outcome))
         if outcome.cost.victims_s <= model.backlog_s and not any(part.running for part in parts):
             if not carry_out(cluster, model, outcome):
                 model.backlog_s = 0.0

@@ -1,6 +1,6 @@
 """Serving the waiters: each model in its turn is placed, refused, or told what it waits for."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -12,17 +12,32 @@ from placement import orders
 from placement.reports import COMING, QUEUED, TO_PARK, Phase
 from placement.scheduler.cluster import Cluster
 from placement.scheduler.commands import Denial
+from placement.scheduler.events import WaiterId
 from placement.scheduler.growth import ask_for_node, new_node_helps
 from placement.scheduler.inspecting import REASK_S, fit_request, survey
 from placement.scheduler.model import Model, PoolId, Wait
-from placement.scheduler.placing import carry_out, find_plan, nodes_of, pools_of, start_delay_s
+from placement.scheduler.placing import (
+    carry_out,
+    clearing_s,
+    find_plan,
+    nodes_of,
+    pools_of,
+    start_delay_s,
+)
+from placement.scheduler.shortlist import WHOLE_CLUSTER_NODES
 from placement.scheduler.turns import harm, overdue_at, pressure, queue_rank
+from placement.scheduler.waiters import Waiter
 
 FRESH_S = 0.1
 """A report older than this is no basis for an eviction."""
 RETRY_S = 5.0
 """The longest that a blocked model goes without a new plan."""
 MOST_WATCHED_NODES = 8
+GIVING_WAY = "other models to finish and give way"
+LOADING = "its load"
+
+Blocked = dict[Hashable, tuple[int, Wait]]
+"""By what models compete for: the size of the smallest that must wait in this step, and why."""
 
 
 def serve_waiters(cluster: Cluster, due: Collection[str]) -> None:
@@ -33,10 +48,11 @@ def serve_waiters(cluster: Cluster, due: Collection[str]) -> None:
         for model in cluster.waiting.values()
         if model.name in due or (model.wait.pools and cluster.now >= overdue_at(cluster, model))
     )
+    blocked: Blocked = {}
     for model in sorted(holders, key=partial(queue_rank, cluster)):
         if model.name in due:
             wait = None
-            while model.waiters and not (wait := _attempt(cluster, model, held)):
+            while model.waiters and not (wait := _attempt(cluster, model, held, blocked)):
                 pass
             if model.waiters and wait:
                 model.wait = wait
@@ -44,7 +60,7 @@ def serve_waiters(cluster: Cluster, due: Collection[str]) -> None:
             held |= model.wait.pools
 
 
-def _attempt(cluster: Cluster, model: Model, held: set[PoolId]) -> Wait | None:
+def _attempt(cluster: Cluster, model: Model, held: set[PoolId], blocked: Blocked) -> Wait | None:
     """One try for the waiters that nothing on its way will suit. None if some were denied."""
     instances = model.instances()
     promised = [i for i in instances if i.phase is Phase.READY or i.phase in COMING]
@@ -52,9 +68,7 @@ def _attempt(cluster: Cluster, model: Model, held: set[PoolId]) -> Wait | None:
     waiters = {id: w for id, w in model.waiters.by_id.items() if w.min_context > best}
     if not waiters:
         queued = any(instance.phase in QUEUED for instance in promised)
-        return Wait(
-            reason="other models to finish and give way" if queued else "its load", until=inf
-        )
+        return Wait(reason=GIVING_WAY if queued else LOADING, until=inf)
     if any(instance.phase in COMING or instance.phase in TO_PARK for instance in instances):
         return Wait(reason="its instance to settle", until=inf)
     if promised and cluster.leased(promised[0]):
@@ -86,11 +100,44 @@ def _attempt(cluster: Cluster, model: Model, held: set[PoolId]) -> Wait | None:
         cluster.deny(model, waiters, Denial(code="load_failed", message=model.problem))
         return None
 
+    # Planning is the dear part, and what keeps one model waiting keeps its like waiting too.
+    parked = frozenset(pool for instance in instances for pool in pools_of(instance.placement))
+    rules = request.rules
+    rivalry = (parked, rules.priority, rules.device, rules.engine, request.nodes, may_evict)
+    size = min((shape.weight_bytes for shape in request.shapes.values()), default=0)
+    if (
+        rivalry in blocked
+        and size >= blocked[rivalry][0]
+        and _shares(cluster, model, blocked[rivalry][1])
+    ):
+        return blocked[rivalry][1]
     outcome, snapshot = find_plan(cluster, model, request)
     if isinstance(outcome, Plan):
-        return _commit(cluster, model, outcome, held)
-    if outcome.transient and may_evict:
-        return _await_blockers(cluster, model, outcome)
+        wait = _commit(cluster, model, outcome, held)
+    elif outcome.transient and may_evict:
+        wait = _await_blockers(cluster, model, outcome)
+    else:
+        return _refuse(cluster, model, outcome, snapshot, waiters)
+    if wait.nodes:
+        blocked[rivalry] = size, wait
+    return wait
+
+
+def _shares(cluster: Cluster, model: Model, wait: Wait) -> bool:
+    """Whether a model ranked lower would only be told the same."""
+    if wait.pressure == inf:
+        return len(cluster.nodes) <= WHOLE_CLUSTER_NODES
+    return pressure(cluster, model) < wait.pressure and cluster.now < overdue_at(cluster, model)
+
+
+def _refuse(
+    cluster: Cluster,
+    model: Model,
+    outcome: Refusal,
+    snapshot: Snapshot,
+    waiters: Mapping[WaiterId, Waiter],
+) -> Wait | None:
+    """Deny those that need the most context, once the refusal rests on live figures."""
     if cluster.unadopted:
         return Wait(reason="a node that is joining", until=cluster.now + REASK_S)
     if wait := _await_samples(cluster, model, sorted(cluster.nodes)[:MOST_WATCHED_NODES]):
@@ -103,6 +150,7 @@ def _attempt(cluster: Cluster, model: Model, held: set[PoolId]) -> Wait | None:
         nodes = frozenset(sorted(cluster.nodes)[:MOST_WATCHED_NODES])
         return Wait(reason="a new node", nodes=nodes, until=cluster.now + RETRY_S)
     model.raised.clear()
+    context = max(waiter.min_context for waiter in waiters.values())
     refused = [id for id, waiter in waiters.items() if waiter.min_context == context]
     cluster.deny(model, refused, _denial(cluster, problem, outcome, snapshot))
     return None
@@ -114,8 +162,7 @@ def _commit(cluster: Cluster, model: Model, plan: Plan, held: set[PoolId]) -> Wa
     if not held.isdisjoint(pools):
         return _watch(cluster, model, "a model that has waited longer", nodes)
     # Victims serve on for as long as the GPU could not begin this start anyway.
-    drain_s = plan.cost.drain_s / len(model.waiters)
-    if (early_s := start_delay_s(cluster, plan) - drain_s) > 0:
+    if (early_s := start_delay_s(cluster, plan) - clearing_s(cluster, plan)) > 0:
         until = cluster.now + max(early_s, FRESH_S)
         return Wait(reason="another start on its GPU", nodes=frozenset(nodes), until=until)
     needed = harm(cluster, model, plan)
@@ -127,7 +174,7 @@ def _commit(cluster: Cluster, model: Model, plan: Plan, held: set[PoolId]) -> Wa
         return wait_for_samples
     if awaited := carry_out(cluster, model, plan):
         return Wait(reason=awaited, until=cluster.now + REASK_S)
-    return Wait(reason="its load", until=inf)
+    return Wait(reason=GIVING_WAY if plan.victims else LOADING, until=inf)
 
 
 def _await_samples(cluster: Cluster, model: Model, nodes: Iterable[str]) -> Wait | None:

@@ -57,6 +57,8 @@ class Stay(NamedTuple):
 class Witness(Protocol):
     """Sees every step of both machines, before their commands are carried out."""
 
+    def attend(self, world: "World") -> None: ...
+
     def node_stepped(self, host: Host, event: NodeEvent, commands: list[NodeCommand]) -> None: ...
 
     def scheduler_stepped(
@@ -105,7 +107,7 @@ class World:
         self._least_contexts: dict[str, int] = {}
         self._orders_given: Counter[str] = Counter()
         self._coming: list[Request] = []
-        self._active_at = self._ticked_at = -inf
+        self._active_at, self._ticked_at = 0.0, -inf
         timeouts = [spec.idle_timeout for spec in self.catalogue.models.values()]
         self._longest_rest_s = min(filter(None, timeouts), default=inf) / 20
 
@@ -116,6 +118,8 @@ class World:
         self.hosts: dict[str, Host] = {}
         for node in setting.nodes:
             self.join(node)
+        if witness:
+            witness.attend(self)
         self._preload(setting.parked, park=True)
         self._preload(setting.resident, park=False)
         self.clock.at(-SETTLE_S, self.control.start, 0.0)
@@ -151,7 +155,7 @@ class World:
 
     def record(self, process: Process) -> None:
         """A process is about to change state, or to end."""
-        self._active_at = self.clock.now
+        self._active_at = max(0.0, self.clock.now)
         if process.state:
             self.stays.append(self._stay(process))
 

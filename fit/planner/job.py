@@ -37,7 +37,7 @@ class Job:
         self.request = request
         self.policy = policy
         self.prices = Prices(request, policy)
-        self.sizers = {engine: Sizer(engine, request) for engine in request.shapes}
+        self.sizers = {engine: Sizer(engine, request) for engine in sorted(request.shapes)}
         device = request.rules.device
         any_gpu = any(books.gpus for books in ledger.books)
         self.wants_gpu = device == "gpu" or (device != "cpu" and any_gpu)

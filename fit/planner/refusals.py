@@ -11,9 +11,9 @@ from fit.planner import prospects
 from fit.planner.job import ON_CPU, ONE_GPU, Job, engines_to_try
 from fit.planner.ledger import BARE, EMPTIED, EVICTING, Holder
 from fit.planner.search import Offer, Start, fits, search
-from fit.planner.site import Site
+from fit.planner.site import Rooms, Site
 from fit.planner.sizing import CONTEXT_STEP
-from fit.planner.victims import Need
+from fit.planner.victims import Clearing, Need
 
 CANDIDATES_SHOWN = 6
 LEAST_USEFUL_CONTEXT = 2 * CONTEXT_STEP
@@ -21,8 +21,10 @@ _WHOLE = (prospects.on_one_gpu, prospects.on_several_gpus, prospects.on_cpu)
 
 
 def wait_for(job: Job, offer: Offer) -> Refusal:
-    """`offer` needs residents that are protected for the moment."""
-    return replace(_blocked(job, offer, _blockers(offer)), transient=True)
+    """`offer` needs residents that are protected for the moment. The room is what the rest give."""
+    others = Clearing(tuple([move for move in offer.clearing.moves if not move.holder.hold]))
+    rooms = others.rooms([account for need in offer.needs for account in need.accounts])
+    return replace(_blocked(job, [_miss(offer, rooms)], _blockers(offer)), transient=True)
 
 
 def refuse(job: Job) -> Refusal:
@@ -39,10 +41,13 @@ def refuse(job: Job) -> Refusal:
             suggestion=_suggest(job) if obstacle in ("no_gpu", "cpu_only_build") else None,
         )
     if offers := search(job, EMPTIED):
-        # With no blocker in the offer, it is an offload, refused because it could fit whole.
-        blockers = _blockers(offers[0])
-        fixed = [h for h in job.ledger.holders.values() if h.outlook == EMPTIED]
-        refusal = _blocked(job, offers[0] if blockers else None, blockers or fixed)
+        if blockers := _blockers(offers[0]):
+            rooms = {a: a.rooms[EVICTING] for need in offers[0].needs for a in need.accounts}
+            refusal = _blocked(job, [_miss(offers[0], rooms)], blockers)
+        else:
+            # The offer is a fallback, withheld because only fixed residents keep it from bare room.
+            fixed = [holder for holder in job.ledger.holders.values() if holder.outlook == EMPTIED]
+            refusal = _blocked(job, _shortfalls(job, EVICTING), fixed)
     elif unread := _unread_nodes(job):
         refusal = _short(job, "unknown", _shortfalls(job, EVICTING))
         return replace(refusal, obstacle="probe_failed", detail=", ".join(unread))
@@ -55,15 +60,14 @@ def _blockers(offer: Offer) -> list[Holder]:
     return [move.holder for move in offer.clearing.moves if move.holder.hold]
 
 
-def _blocked(job: Job, offer: Offer | None, blockers: Sequence[Holder]) -> Refusal:
-    if offer is None:
-        candidates = _shortfalls(job, EVICTING)
-    elif isinstance(offer.action, Start):
+def _miss(offer: Offer, rooms: Rooms) -> Shortfall:
+    if isinstance(offer.action, Start):
         site, fitting = offer.action
-        candidates = [_tightest(site.kind, fitting.sized.launch.context, offer.needs, EVICTING)]
-    else:
-        context = offer.action.resident.placement.launch.context
-        candidates = [_tightest("wake", context, offer.needs, EVICTING)]
+        return _tightest(site.kind, fitting.sized.launch.context, offer.needs, rooms)
+    return _tightest("wake", offer.action.resident.placement.launch.context, offer.needs, rooms)
+
+
+def _blocked(job: Job, candidates: Sequence[Shortfall], blockers: Sequence[Holder]) -> Refusal:
     holds = dict(sorted({(holder.model, holder.hold) for holder in blockers if holder.hold}))
     refusal = _short(job, "blocked", candidates)
     return replace(refusal, blockers=tuple(holds), holds=tuple(holds.values()))
@@ -79,9 +83,9 @@ def _short(job: Job, kind: RefusalKind, candidates: Sequence[Shortfall]) -> Refu
     )
 
 
-def _tightest(kind: ShapeKind, context: int, needs: Sequence[Need], outlook: int) -> Shortfall:
+def _tightest(kind: ShapeKind, context: int, needs: Sequence[Need], rooms: Rooms) -> Shortfall:
     def room_bytes(need: Need) -> int:
-        return sum([max(0, account.rooms[outlook]) for account in need.accounts])
+        return sum([max(0, rooms[account]) for account in need.accounts])
 
     need = max(needs, key=lambda need: need.size_bytes - room_bytes(need))
     return Shortfall(
@@ -97,10 +101,10 @@ def _shortfalls(job: Job, outlook: int) -> list[Shortfall]:
     """The closest miss of a whole launch comes first, then the closest of each other shape."""
     misses = []
     for site in _widest_sites(job, outlook):
-        grade = site.grades - 1
+        grade, rooms = site.grades - 1, site.rooms(outlook)
         if site.offload is not None:
-            grade = min(grade, site.first_grade(site.rooms(outlook)))
-        miss = _tightest(site.kind, site.step(grade).context, site.needs(grade), outlook)
+            grade = min(grade, site.first_grade(rooms))
+        miss = _tightest(site.kind, site.step(grade).context, site.needs(grade), rooms)
         if miss.need_bytes <= miss.room_bytes and site.frame.stages > 1:
             # The pooled room is enough, but each device leaves part of a layer unused.
             waste = len(site.devices) * miss.need_bytes // site.step(grade).layers

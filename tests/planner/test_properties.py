@@ -1,0 +1,245 @@
+"""Random clusters, checked by an independent checker and against brute force."""
+
+import os
+import pickle
+from dataclasses import replace
+from math import inf
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fit import RAM, Engine, FitPolicy, Launch, Plan, Refusal, as_json, plan_fit
+from fit.estimate import estimate
+from fit.units import GiB
+from roost.plan_text import render
+from tests.planner import checker
+from tests.support.clusters import ask, cluster, gguf, node, only, resident, safetensors
+
+seeded = settings(
+    max_examples=int(os.environ.get("ROOST_PLANNER_EXAMPLES", "200")),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+# One draw for a whole cluster: a thousand small draws would take longer than the planning.
+dice = st.randoms(use_true_random=True)
+
+
+def random_resident(rng, name, node_name, pools, left, *, twins):
+    """Takes its claims out of `left`, so that no pool holds more than it has."""
+    chosen = rng.sample(pools, min(len(pools), rng.choice([1, 1, 1, 2])))
+    sizes = {pool: left[pool] * rng.uniform(0.1, 0.9) for pool in chosen}
+    sizes.setdefault(RAM, left[RAM] * rng.uniform(0.01, 0.1))
+    parks_to = {pool: size * rng.uniform(0.05, 0.3) for pool, size in sizes.items()}
+    if chosen != [RAM]:
+        parks_to[RAM] = min(left[RAM], sum(sizes.values()))
+    parked = rng.random() < 0.2
+    for pool, size in (parks_to if parked else sizes).items():
+        left[pool] -= size
+    made = resident(
+        "new" if twins and rng.random() < 0.08 else name,
+        sizes,
+        id=name,
+        node=node_name,
+        parks_to=parks_to if parked or rng.random() < 0.5 else None,
+        parked=parked,
+        context=rng.choice([4096, 16384]),
+        start_s=rng.choice([None, 40.0]) or 2 + sum(sizes.values()),
+        priority=rng.choice([0, 0, 0, 0, 0, 1]),
+        pinned=not parked and rng.random() < 0.1,
+        protected=rng.random() < 0.1,
+        drain_s=0 if parked else rng.choice([0, 0, 0, 3, 200]),
+        idle_s=rng.uniform(0, 3000),
+        requests_per_s=rng.choice([0, 0.001, 0.05]),
+        cache_s=rng.choice([0, 0, 100]),
+    )
+    taken = rng.choice([1, 1, 0.4, 0])
+    return replace(made, seen={key: int(size * taken) for key, size in made.claims.items()})
+
+
+def random_node(rng, name, *, most_gpus=4, most_residents=5, plain=False):
+    unified = not plain and rng.random() < 0.1
+    count = 0 if unified else rng.randint(int(plain), most_gpus)
+    sizes = [rng.choice([8, 12, 24, 24, 48, 80]) for _ in range(count)]
+    gpus = [(size, rng.choice([0, 0, 0, size * rng.random()])) for size in sizes]
+    ram = rng.choice([16, 32, 64, 256])
+    left = {index: size - foreign for index, (size, foreign) in enumerate(gpus)} | {RAM: ram}
+    residents = [
+        random_resident(
+            rng, f"{name}{at}", name, list(range(count)) or [RAM], left, twins=not plain
+        )
+        for at in range(rng.randint(0, most_residents))
+    ]
+    engines = None
+    if not plain:
+        gpus = [(size, None if rng.random() < 0.04 else foreign) for size, foreign in gpus]
+        lacks = rng.choice(["gpu", "multi_gpu", "multi_node", "layer_offload", "expert_offload"])
+        engines = only(Engine.LLAMA_CPP, **{lacks: False}) if rng.random() < 0.2 else None
+    limit = ram * 0.8 if rng.random() < 0.2 else None
+    return node(gpus, residents, name=name, ram=ram, limit=limit, unified=unified, engines=engines)
+
+
+def random_case(rng):
+    snapshot = cluster(*(random_node(rng, name) for name in "abc"[: rng.randint(1, 3)]))
+    size = rng.choice(["1b", "8b", "8b", "32b", "70b", "30b-moe"])
+    request = ask(
+        rng.choice([gguf, gguf, safetensors])(size),
+        rng.choice([4096, 16384, (4096, 32768), (2000, 100_000)]),
+        device=rng.choice(["auto"] * 5 + ["any", "cpu", "gpu"]),
+        offload=rng.choice(["auto", "auto", "eager", "never"]),
+        priority=rng.choice([0, 0, 1]),
+        may_evict=rng.random() < 0.9,
+        min_context=rng.choice([0, 0, 3000]),
+        waiters=rng.choice([1, 1, 8]),
+        requests_per_s=rng.choice([0, 0.1]),
+    )
+    policy = FitPolicy(parking=rng.random() < 0.8, split_across_nodes=rng.random() < 0.4)
+    return snapshot, request, policy
+
+
+@seeded
+@given(dice)
+def test_every_plan_fits_and_moves_only_victims_that_it_may_and_must(rng):
+    snapshot, request, policy = random_case(rng)
+    outcome = plan_fit(snapshot, request, policy)
+    checker.check(snapshot, request, policy, outcome)
+    assert pickle.loads(pickle.dumps(outcome)) == outcome
+    assert request.model in render(as_json(outcome, snapshot, policy))
+
+
+@seeded
+@given(dice)
+def test_the_order_of_the_input_changes_nothing(rng):
+    snapshot, request, policy = random_case(rng)
+
+    def shuffled(items):
+        return tuple(rng.sample(list(items), len(items)))
+
+    nodes = [
+        replace(each, gpus=shuffled(each.gpus), residents=shuffled(each.residents))
+        for each in shuffled(snapshot.nodes)
+    ]
+    other = replace(request, shapes=dict(shuffled(request.shapes.items())))
+    assert plan_fit(cluster(*nodes), other, policy) == plan_fit(snapshot, request, policy)
+
+
+@seeded
+@given(dice)
+def test_more_free_memory_never_turns_a_plan_into_a_refusal(rng):
+    snapshot, request, policy = random_case(rng)
+
+    def freer(pool, residents):
+        if pool.free_bytes is None:
+            return pool
+        most = pool.total_bytes - sum(each.seen.get(pool.key, 0) for each in residents)
+        gain = int((most - pool.free_bytes) * rng.choice([0, rng.random(), 1]))
+        return replace(pool, free_bytes=pool.free_bytes + gain)
+
+    nodes = [
+        replace(each, gpus=tuple(freer(gpu, each.residents) for gpu in each.gpus))
+        for each in snapshot.nodes
+    ]
+    after = plan_fit(cluster(*nodes), request, policy)
+    if isinstance(plan_fit(snapshot, request, policy), Plan):
+        # A transient refusal is a short wait for a better plan.
+        assert isinstance(after, Plan) or after.transient
+
+
+@seeded
+@given(dice)
+def test_a_refusal_tells_the_truth_about_its_blockers_and_its_suggestion(rng):
+    snapshot, request, policy = random_case(rng)
+    refusal = plan_fit(snapshot, request, policy)
+    if not isinstance(refusal, Refusal):
+        return
+    if refusal.kind == "never":
+        emptied = [
+            replace(
+                each,
+                residents=tuple(
+                    replace(
+                        r,
+                        pinned=False,
+                        protected=False,
+                        priority=0,
+                        placement=replace(r.placement, model=r.id),
+                    )
+                    for r in each.residents
+                ),
+            )
+            for each in snapshot.nodes
+        ]
+        again = plan_fit(cluster(*emptied), replace(request, may_evict=True), policy)
+        assert isinstance(again, Refusal)
+    if refusal.transient:
+        calm = [
+            replace(each, residents=tuple(replace(r, protected=False) for r in each.residents))
+            for each in snapshot.nodes
+        ]
+        assert isinstance(plan_fit(cluster(*calm), request, policy), Plan)
+    if suggestion := refusal.suggestion:
+        key, value = suggestion.key, suggestion.value
+        if key == "policy.trusted_network":
+            policy = replace(policy, split_across_nodes=True)
+        else:
+            change = dict.fromkeys(
+                ["context_min", "context_max"] if key == "context" else [key], value
+            )
+            request = replace(request, rules=replace(request.rules, **change))
+        followed = plan_fit(snapshot, request, policy)
+        assert isinstance(followed, Plan) or followed.transient
+
+
+def whole_claims(shape, engine, each, layers_by_gpu):
+    launch = Launch(engine=engine, context=4096, gpu_layers=tuple(layers_by_gpu.values()))
+    footprint = estimate(shape, launch)
+    sizes = zip(layers_by_gpu, footprint.gpus, strict=True)
+    return {(each.name, RAM): footprint.host.total} | {
+        (each.name, key): usage.total for key, usage in sizes
+    }
+
+
+@seeded
+@given(dice)
+def test_the_devices_and_victims_are_the_cheapest_that_brute_force_finds(rng):
+    engine = rng.choice([Engine.LLAMA_CPP, Engine.VLLM])
+    shapes = rng.choice([safetensors("3b"), safetensors("8b")])
+    nodes = [random_node(rng, n, most_gpus=2, most_residents=3, plain=True) for n in "ab"]
+    nodes = nodes if rng.random() < 0.5 else [random_node(rng, "a", most_residents=6, plain=True)]
+    snapshot = cluster(*(replace(each, engines=only(engine, multi_gpu=False)) for each in nodes))
+    request, policy = ask(shapes, offload="never", waiters=rng.choice([1, 5])), FitPolicy()
+    shape, residents = shapes[engine], checker.residents_of(snapshot)
+    layers = shape.layers + (engine is Engine.LLAMA_CPP)
+    places = [whole_claims(shape, engine, n, {g.key: layers}) for n in nodes for g in n.gpus]
+
+    least_s = inf
+    for moves in checker.every_set_of_moves(snapshot, request, policy):
+        cost_s = checker.moves_cost_s(residents, moves, request, policy)
+        if cost_s < least_s and any(checker.fits(snapshot, policy, moves, c) for c in places):
+            least_s = cost_s
+
+    outcome = plan_fit(snapshot, request, policy)
+    assert isinstance(outcome, Plan) == (least_s < inf)
+    if isinstance(outcome, Plan):
+        assert outcome.cost.victims_s + outcome.cost.drain_s == pytest.approx(least_s)
+
+
+@seeded
+@given(dice)
+def test_a_split_is_found_whenever_some_division_of_the_layers_fits(rng):
+    shapes = gguf(rng.choice(["8b", "32b", "30b-moe"]))
+    shape, policy = shapes[Engine.LLAMA_CPP], FitPolicy()
+    pooled = shape.weight_bytes / GiB * rng.uniform(1, 1.15) + 2.5
+    share = rng.uniform(0.1, 0.9)
+    each = node([(48, 48 - pooled * share), (48, 48 - pooled * (1 - share))])
+    smaller, larger = sorted(each.gpus, key=lambda gpu: gpu.free_bytes)
+    total = shape.layers + 1
+    divisions = [{larger.key: total}]
+    divisions += [{smaller.key: count, larger.key: total - count} for count in range(1, total)]
+    possible = any(
+        checker.fits(cluster(each), policy, {}, whole_claims(shape, Engine.LLAMA_CPP, each, layers))
+        for layers in divisions
+    )
+    assert isinstance(plan_fit(cluster(each), ask(shapes, offload="never")), Plan) == possible

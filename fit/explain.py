@@ -213,6 +213,8 @@ def _plan_json(plan: Plan, nodes: Mapping[str, NodeView]) -> dict[str, Any]:
 
 
 def _lost_by(loser: Cost, winner: Cost) -> str:
+    if loser.total_s - winner.total_s < -1e-6:
+        return "a degraded shape, which a short wait avoids"
     if loser.total_s - winner.total_s < 1e-6:
         return "a tie; the winner has quieter neighbours, a tighter fit or an earlier name"
     gap_s, name = max((getattr(loser, name) - getattr(winner, name), name) for name in _CAUSES)

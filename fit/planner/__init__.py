@@ -7,14 +7,13 @@ from fit.planner.assembly import assemble, degradation
 from fit.planner.job import Job
 from fit.planner.ledger import EVICTING, PATIENT, Ledger
 from fit.planner.refusals import refuse, wait_for
-from fit.planner.search import Offer, Start, search
+from fit.planner.search import RUNNERS_UP, Offer, Start, search
 from fit.planner.sizing import context_band
 from fit.request import FitPolicy, FitRequest
 from fit.snapshot import Snapshot
 
 __all__ = ["already_running", "context_band", "plan_fit"]
 
-RUNNERS_UP = 3
 _DEFAULT_POLICY = FitPolicy()
 
 
@@ -25,9 +24,8 @@ def plan_fit(
     job = Job(Ledger(snapshot, request, policy), request, policy)
     offers = search(job, EVICTING)
     if patient := _worth_waiting_for(job, offers[0] if offers else None):
-        if any(move.holder.hold for move in patient.clearing.moves):
-            return wait_for(job, patient)
-        offers = [patient, *offers]
+        return wait_for(job, patient)
+    offers = _undegraded_first(job, offers)
     if not offers:
         return refuse(job)
     runners_up = tuple([assemble(job, offer) for offer in offers[1 : 1 + RUNNERS_UP]])
@@ -48,35 +46,40 @@ def already_running(snapshot: Snapshot, model: str) -> Plan | None:
 
 
 def _worth_waiting_for(job: Job, best: Offer | None) -> Offer | None:
-    """A better shape, or a wake, that only a busy or protected resident stands in the way of.
+    """A plan, a better shape or a wake, with only protected residents in its way.
 
     A short wait is paid once, and a degraded shape on every request.
     """
-    ledger = job.ledger
-    degraded = 0 if best is None else degradation(job, best)
-    may_wake = any(holder.resident.parked for holder in ledger.yielding.values())
-    if best is None or not isinstance(best.action, Start):
-        hopeful = best is None and ledger.any_protected
-    else:
-        hopeful = (ledger.any_protected and (degraded > 0 or may_wake)) or (
-            degraded > 0 and any(holder.resident.drain_s for holder in ledger.holders.values())
-        )
-    offers = search(job, PATIENT) if hopeful else []
-    if not offers:
+    if not job.ledger.any_protected or (best and not isinstance(best.action, Start)):
         return None
-    patient = _with_short_waits(job, offers[0])
+    degraded = degradation(job, best) if best else 0
+    may_wake = any(holder.resident.parked for holder in job.ledger.yielding.values())
+    offers = search(job, PATIENT) if best is None or degraded or may_wake else []
+    if not offers or not any(move.holder.hold for move in offers[0].clearing.moves):
+        return None
+    patient = offers[0]
     if best is None or degradation(job, patient) < degraded:
         return patient
     wakes = not isinstance(patient.action, Start)
-    return patient if wakes and patient.total_s < best.total_s else None
+    return (
+        patient if wakes and patient.total_s + _short_wait_s(job, patient) < best.total_s else None
+    )
 
 
-def _with_short_waits(job: Job, offer: Offer) -> Offer:
-    holders = [move.holder for move in offer.clearing.moves]
+def _undegraded_first(job: Job, offers: list[Offer]) -> list[Offer]:
+    """A better shape wins if it lost only by the short wait for a busy resident."""
+    degraded = degradation(job, offers[0]) if offers else 0
+    for offer in offers[1:] if degraded else ():
+        patient_s = offer.total_s - _short_wait_s(job, offer)
+        if patient_s < offers[0].total_s and degradation(job, offer) < degraded:
+            return [offer, *[other for other in offers if other is not offer]]
+    return offers
+
+
+def _short_wait_s(job: Job, offer: Offer) -> float:
+    """The part of the wait for its victims that the patient outlook does not count."""
     whole_s, counted_s = (
-        max([holder.wait_s(outlook) for holder in holders], default=0.0)
+        max([move.holder.wait_s(outlook) for move in offer.clearing.moves], default=0.0)
         for outlook in (EVICTING, PATIENT)
     )
-    drain_s = offer.cost.drain_s + job.prices.waiters * (whole_s - counted_s)
-    cost = replace(offer.cost, drain_s=drain_s)
-    return offer._replace(cost=cost, total_s=cost.total_s)
+    return job.prices.waiters * (whole_s - counted_s)

@@ -1,7 +1,5 @@
 """From an offer to a `Plan`: the settings that spare RAM allows, the parts, and parked claims."""
 
-from dataclasses import replace
-
 from fit.launch import Engine, Launch
 from fit.plan import Part, Placement, Plan, Victim
 from fit.planner.job import Job
@@ -9,7 +7,6 @@ from fit.planner.ledger import Books
 from fit.planner.search import Offer, Start
 from fit.planner.site import Fitting, Site
 from fit.planner.sizing import Sized
-from fit.planner.timing import times
 from fit.snapshot import RAM
 from fit.speed import uses_gpu
 from fit.units import GiB, MiB
@@ -65,7 +62,7 @@ def _with_extras(site: Site, lean: Sized, spare_bytes: int) -> Sized:
         spare_bytes //= UNDER_A_LIMIT
     sized = lean
     if sizer.rules.repack is None and len(site.hosts) == 1:
-        repacked = sizer.size_launch(replace(launch, repack=True))
+        repacked = sizer.with_extras(launch, True, launch.prompt_cache_bytes)
         if 0 < (repacked.host_bytes - lean.host_bytes) * SPARE_PER_REPACKED_BYTE <= spare_bytes:
             sized = repacked
     caches = sizer.engine is Engine.LLAMA_CPP and not sizer.shape.encoder
@@ -73,7 +70,7 @@ def _with_extras(site: Site, lean: Sized, spare_bytes: int) -> Sized:
         kv_bytes = lean.footprint.host.kv + sum([usage.kv for usage in lean.footprint.gpus])
         most = min(spare_bytes // SPARE_PER_CACHE_BYTE, max(4 * kv_bytes, PROMPT_CACHE_SIZES[-1]))
         if size := next((size for size in PROMPT_CACHE_SIZES if size <= most), 0):
-            sized = sizer.size_launch(replace(sized.launch, prompt_cache_bytes=size))
+            sized = sizer.with_extras(launch, sized.launch.repack, size)
     return sized
 
 
@@ -85,11 +82,11 @@ def _placement(job: Job, site: Site, fitting: Fitting, sized: Sized) -> Placemen
         gpus = tuple([gpu.key for a, gpu in fitting.devices if gpu and a.books is books])
         own = {a.pool.key: size for a, size in claims.items() if a.books is books}
         parks = job.policy.parking and len(site.hosts) == 1
-        parked = _parked_claims(site, sized, gpus) if parks else None
+        parked = _parked_claims(job, site, sized, gpus) if parks else None
         return Part(node=books.node.name, gpus=gpus, claims=own, parked_claims=parked)
 
     launch = sized.launch
-    start_s, wake_s, park_s = times(site.sizer, launch, len(site.hosts))
+    start_s, wake_s, park_s = job.timers[launch.engine].times(launch, len(site.hosts))
     return Placement(
         model=job.request.model,
         launch=launch,
@@ -102,7 +99,9 @@ def _placement(job: Job, site: Site, fitting: Fitting, sized: Sized) -> Placemen
     )
 
 
-def _parked_claims(site: Site, sized: Sized, gpus: tuple[str, ...]) -> dict[str, int] | None:
+def _parked_claims(
+    job: Job, site: Site, sized: Sized, gpus: tuple[str, ...]
+) -> dict[str, int] | None:
     node, footprint = site.hosts[0].node, sized.footprint
     abilities = node.engines[site.sizer.engine]
     if not (abilities.parks_on_gpu and not node.unified if gpus else abilities.parks_on_cpu):
@@ -113,7 +112,7 @@ def _parked_claims(site: Site, sized: Sized, gpus: tuple[str, ...]) -> dict[str,
     elif site.sizer.engine is Engine.LLAMA_CPP:
         host_bytes -= footprint.host.compute
     gpu_bytes = tuple([usage.overhead for usage in footprint.gpus])
-    if seen := site.sizer.measured.get(sized.launch):
+    if seen := job.request.measured.get(sized.launch):
         host_bytes = host_bytes if seen.parked_host_bytes is None else seen.parked_host_bytes
         gpu_bytes = seen.parked_gpu_bytes or gpu_bytes
     return {RAM: host_bytes, **dict(zip(gpus, gpu_bytes, strict=False))}

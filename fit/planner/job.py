@@ -5,7 +5,8 @@ from typing import NamedTuple
 from fit.launch import Engine
 from fit.planner.costs import Prices, typical_request_s
 from fit.planner.ledger import Books, Ledger
-from fit.planner.sizing import Frame, Sizer
+from fit.planner.sizing import Frame, Sizer, sizer_for
+from fit.planner.timing import Timer
 from fit.request import FitPolicy, FitRequest
 from fit.snapshot import Abilities
 from fit.speed import Machine, machine_of
@@ -37,7 +38,10 @@ class Job:
         self.request = request
         self.policy = policy
         self.prices = Prices(request, policy)
-        self.sizers = {engine: Sizer(engine, request) for engine in sorted(request.shapes)}
+        self.sizers = {
+            engine: sizer_for(engine, request) for engine in engines_to_try(request, gpu=True)
+        }
+        self.timers = {e: Timer(sizer.shape, request.measured) for e, sizer in self.sizers.items()}
         device = request.rules.device
         any_gpu = any(books.gpus for books in ledger.books)
         self.wants_gpu = device == "gpu" or (device != "cpu" and any_gpu)

@@ -31,8 +31,6 @@ IMMOVABLE_S: Final = 1e9
 class Holder:
     """One instance, with its memory on every node that it spans."""
 
-    __slots__ = ("books", "frees", "hold", "model", "outlook", "park_s", "resident", "stop_s")
-
     def __init__(
         self, books: "Books", resident: Resident, request: FitRequest, policy: FitPolicy
     ) -> None:
@@ -46,6 +44,9 @@ class Holder:
         self.stop_s, self.park_s = eviction_costs(resident, policy)
         if self.outlook == EMPTIED:
             self.stop_s, self.park_s = IMMOVABLE_S, inf
+        self.rough_s = (
+            self.park_s if self.park_s < self.stop_s else self.stop_s
+        ) + resident.drain_s
 
     def wait_s(self, outlook: int) -> float:
         """Until it can be moved. The patient outlooks do not count a short wait."""
@@ -80,7 +81,7 @@ class Account:
         self.books = books
         self.pool = pool
         self.known = pool.free_bytes is not None
-        self.holdings: list[tuple[int, int]] = []
+        self.claimed = self.taken = 0
         self.holders: list[Holder] = []
         self.yielded = 0
         self.replicas = 0
@@ -89,11 +90,13 @@ class Account:
 
     def close(self, policy: FitPolicy) -> None:
         freed = [0, 0, 0, 0]
+        requests_per_s = 0.0
         for holder in self.holders:
             freed[holder.outlook] += holder.frees[self]
-            self.requests_per_s += holder.resident.requests_per_s
+            requests_per_s += holder.resident.requests_per_s
+        self.requests_per_s = requests_per_s
         bare = capacity_bytes(self.pool, policy)
-        room = room_bytes(self.pool, self.holdings, policy)
+        room = room_bytes(self.pool, [(self.claimed, self.taken)], policy)
         now = NO_ROOM if room is None else room + self.yielded
         evicting = now + freed[EVICTING]
         patient = evicting + freed[PATIENT]
@@ -132,37 +135,39 @@ class Ledger:
         self.yielding: dict[str, Holder] = {}
         """The model's own instances that a new one displaces: `replaces`, and those parked."""
         for books in self.books:
-            for resident in sorted(books.node.residents, key=attrgetter("id")):
-                self._enter(books, resident, request, policy)
+            self._enter(books, request, policy)
         for books in self.books:
             for account in books.accounts.values():
                 account.close(policy)
         self.any_protected = any(holder.outlook == PATIENT for holder in self.holders.values())
 
-    def _enter(
-        self, books: Books, resident: Resident, request: FitRequest, policy: FitPolicy
-    ) -> None:
-        own = resident.placement.model == request.model
-        yields = own and _gives_way(resident, request)
-        group = self.yielding if yields else self.holders
-        holder = Holder(books, resident, request, policy)
-        if yields:
-            # The new instance takes over its demand, so only its prompt cache is lost.
-            holder.stop_s = resident.cache_s
-        if (earlier := group.get(resident.id)) is not None:
-            holder = _merged(earlier, holder)
-        group[resident.id] = holder
-        for key, claim in resident.claims.items():
-            if (account := books.accounts.get(key)) is None:
-                continue
-            seen = resident.seen.get(key, 0)
-            account.holdings.append((claim, seen))
-            holder.frees[account] = held = held_bytes(account.pool, claim, seen)
+    def _enter(self, books: Books, request: FitRequest, policy: FitPolicy) -> None:
+        accounts = books.accounts
+        for resident in sorted(books.node.residents, key=attrgetter("id")):
+            holder = Holder(books, resident, request, policy)
+            own = holder.model == request.model
+            yields = own and _gives_way(resident, request)
             if yields:
-                account.yielded += held
-            else:
-                account.holders.append(holder)
-                account.replicas += own
+                # The new instance takes over its demand. Only a cache that it still has is lost.
+                dropped = resident.parked and resident.placement.parts[0].gpus
+                holder.stop_s = 0.0 if dropped else resident.cache_s
+            first = (self.yielding if yields else self.holders).setdefault(resident.id, holder)
+            if first is not holder:
+                holder = _merged(first, holder)
+            for key, claim in resident.claims.items():
+                if (account := accounts.get(key)) is None:
+                    continue
+                seen = resident.seen.get(key, 0)
+                account.claimed += claim
+                account.taken += seen if seen < claim else claim
+                held = claim if seen <= claim else held_bytes(account.pool, claim, seen)
+                holder.frees[account] = held
+                if yields:
+                    account.yielded += held
+                else:
+                    account.holders.append(holder)
+                    if own:
+                        account.replicas += 1
 
 
 def _gives_way(resident: Resident, request: FitRequest) -> bool:
@@ -176,5 +181,5 @@ def _merged(holder: Holder, share: Holder) -> Holder:
     """An instance on several nodes is as hard to move as its hardest share."""
     if (share.outlook, share.stop_s) > (holder.outlook, holder.stop_s):
         holder.resident, holder.hold = share.resident, share.hold
-        holder.outlook, holder.stop_s = share.outlook, share.stop_s
+        holder.outlook, holder.stop_s, holder.rough_s = share.outlook, share.stop_s, share.rough_s
     return holder

@@ -17,6 +17,7 @@ from fit.planner.victims import rough_cost_s
 from fit.speed import Machine, machine_of, start_s
 
 MAX_NODES_IN_A_SPLIT = 16
+ROOMY_NODES = 8
 
 
 class Prospect(NamedTuple):
@@ -151,8 +152,14 @@ def frames(sizer: Sizer, count: int) -> list[Frame]:
     return [frame for frame in ways if not sizer.problem(frame)]
 
 
-def on_several_gpus(job: Job, outlook: int) -> Iterator[Prospect]:
-    for host, rough in _with_rough(job, job.gpu_hosts, ONE_GPU, outlook):
+def on_spare_gpus(job: Job, outlook: int) -> Iterator[Prospect]:
+    """For a model that fits on one GPU, a split pays only where much room lies unused."""
+    hosts = sorted(job.gpu_hosts, key=lambda host: -_room(host.books.gpus, NOW))
+    return on_several_gpus(job, outlook, hosts[:ROOMY_NODES])
+
+
+def on_several_gpus(job: Job, outlook: int, hosts: Sequence[Host] = ()) -> Iterator[Prospect]:
+    for host, rough in _with_rough(job, hosts or job.gpu_hosts, ONE_GPU, outlook):
         if len(host.books.gpus) < 2 or host.books.ram.rooms[outlook] < rough.host[1]:
             continue
         devices = joinable(host, outlook)
@@ -173,22 +180,35 @@ def _node_rank(
 
 def _splits(host: Host, devices: list[Device], fewest: int, outlook: int) -> Iterator[Site]:
     """The fewest GPUs that could hold it, one more than that, and the fewest that are free."""
-    orders = (devices, sorted(devices, key=lambda device: -device.account.rooms[NOW]))
+
+    def byte_s(device: Device) -> float:
+        account = device.account
+        return sum([h.rough_s for h in account.holders if h.outlook <= outlook]) / _room(
+            [device], outlook
+        )
+
+    cheapest = sorted(devices, key=byte_s)
+    freest = sorted(devices, key=lambda device: -device.account.rooms[NOW])
     enough = 0
     free_for_least = False
     for count in range(max(2, fewest), len(devices) + 1):
-        ways = frames(host.sizer, count)
-        if not ways:
+        if not (ways := frames(host.sizer, count)):
             return
         full, least = (sum(sized.device_bytes) for sized in ends(host.sizer, ways[-1]))
-        free = _room(orders[1][:count], NOW)
-        if enough < 2 or free >= (full if free_for_least else least):
-            for chosen in _distinct(orders, count):
-                for frame in ways:
-                    yield Site(host.sizer, [host.books], chosen, frame)
+        free, reach = _room(freest[:count], NOW), _room(devices[:count], outlook)
+        orders = [freest] if free >= (full if free_for_least else least) else []
+        if enough < 2 and reach >= least:
+            # The roomiest GPUs are what makes sure that a split which can fit is found.
+            orders += (
+                [cheapest] if _room(cheapest[:count], outlook) == reach else [cheapest, devices]
+            )
+            orders += [] if enough else [freest]
+        for chosen in _distinct(orders, count) if orders else ():
+            for frame in ways:
+                yield Site(host.sizer, [host.books], chosen, frame)
         if enough and free >= full:
             return
-        enough += _room(devices[:count], outlook) >= full
+        enough += reach >= full
         free_for_least = free >= least
 
 
@@ -222,10 +242,10 @@ def can_offload(host: Host) -> bool:
 
 
 def _offloads(host: Host, devices: list[Device], fewest: int) -> Iterator[Site]:
-    """On all the GPUs and on fewer, since a nearly full one costs more than it holds."""
+    """On all the GPUs, and on fewer: a nearly full one costs more than it holds."""
     orders = (devices, sorted(devices, key=lambda device: -device.account.rooms[NOW]))
-    for count in range(len(devices), fewest - 1, -1):
-        for chosen in _distinct(orders, count):
+    for count in sorted({len(devices), len(devices) - 1, len(devices) // 2, fewest}, reverse=True):
+        for chosen in _distinct(orders, count) if fewest <= count <= len(devices) else ():
             yield from offload_sites(host, chosen)
 
 

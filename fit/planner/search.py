@@ -14,14 +14,14 @@ from fit.planner.ledger import BARE, BARE_BUT_FIXED, EMPTIED, NOW, PATIENT, Acco
 from fit.planner.prospects import Family
 from fit.planner.site import Fitting, Rooms, Site
 from fit.planner.sizing import Sizer
-from fit.planner.timing import times
-from fit.planner.victims import Clearing, Need, cheapest_first, clear
+from fit.planner.victims import Clearing, Need, cheapest_first, clear, narrow
 from fit.speed import Machine, machine_of
 
 DEVICES_PRICED = 8
 NODES_PRICED = 2
 """How many of a shape's best-ranked prospects are priced in full, not counting dead ends."""
 OFFLOAD_VICTIMS_TRIED = 3
+RUNNERS_UP = 3
 
 
 class Start(NamedTuple):
@@ -71,7 +71,7 @@ class _Search:
             whole = (prospects.on_one_gpu, prospects.on_several_gpus)
             found = self._follow(whole[0], DEVICES_PRICED)
             if self._may_improve():
-                found |= self._follow(whole[1], NODES_PRICED)
+                found |= self._follow(prospects.on_spare_gpus if found else whole[1], NODES_PRICED)
             too_large = not found and self._never_whole(*whole)
             offload = job.request.rules.offload
             if (offload == "eager" and self._may_improve()) or (offload == "auto" and too_large):
@@ -116,19 +116,23 @@ class _Search:
         top = site.first_grade(reach)
         if top == site.grades:
             return False
-        floor_s = self._cost(site, site.even(top).launch, Clearing()).total_s
-        if floor_s > self._best_s and site.frame.stages > 1:
-            return True
+        bare = self._cost(site, site.even(top).launch, Clearing())
         tried: set[Launch] = set()
         for grade in self._targets(site, top, reach):
-            for fitting, clearing in self._fittings(site, grade, floor_s):
-                if fitting.sized.launch not in tried:
-                    tried.add(fitting.sized.launch)
-                    cost = self._cost(site, fitting.sized.launch, clearing)
+            for fitting, clearing in self._fittings(site, grade, bare.total_s):
+                launch = fitting.sized.launch
+                if launch not in tried:
+                    tried.add(launch)
+                    cost = self._cost(site, launch, clearing)
                     self._offer(cost, clearing, Start(site, fitting), fitting.needs())
                 if not clearing.moves:
                     return True
-        return bool(tried) or site.best(reach) is not None
+        return bool(tried) or (self._best_s < inf and site.best(reach, top) is not None)
+
+    def _cutoff_s(self, site: Site) -> float:
+        """The first few single sites are priced whatever they cost, to show as runners-up."""
+        cheap = site.frame.stages <= 1 and len(self._offers) <= RUNNERS_UP
+        return inf if cheap else self._best_s
 
     def _targets(self, site: Site, top: int, reach: Rooms) -> list[int]:
         """The grades to clear room for, best first: all that is within reach, down to the least."""
@@ -149,35 +153,47 @@ class _Search:
         self, site: Site, grade: int, floor_s: float
     ) -> Iterator[tuple[Fitting, Clearing]]:
         """The cheapest victims for a grade, and the best launch in the room that they leave."""
-        outlook, waiters = self._outlook, self._job.prices.waiters
+        waiters, cutoff_s = self._job.prices.waiters, self._cutoff_s(site)
+        if floor_s >= cutoff_s:
+            return
         needs = site.needs(grade)
+        if (clearing := clear(needs, self._outlook, waiters, cutoff_s - floor_s)) is None:
+            return
+        rooms = clearing.rooms(site.accounts)
+        reached = site.first_grade(rooms)
         pooled = site.frame.stages > 1
-        clearing = clear(needs, outlook, waiters, self._best_s - floor_s if pooled else inf)
-        fitting = site.best(clearing.rooms(site.accounts)) if clearing else None
-        if clearing and fitting:
-            if clearing.moves and (pooled or fitting.grade != grade):
-                clearing = clear(fitting.needs(), outlook, waiters) or clearing
-            yield fitting, clearing
-        if clearing and pooled and (fitting is None or fitting.grade > grade):
-            yield from self._with_slack(site, grade, needs)
+        if pooled and reached < site.grades:
+            hope = self._cost(site, site.even(reached).launch, clearing)
+            if hope.total_s >= cutoff_s:
+                return
+        if fitting := site.best(rooms, reached):
+            exact = not pooled and fitting.grade == grade
+            yield fitting, clearing if exact else narrow(clearing, fitting.needs(), waiters)
+        if pooled and (fitting is None or fitting.grade > grade):
+            yield from self._with_slack(site, grade, needs, self._cutoff_s(site) - floor_s)
 
     def _with_slack(
-        self, site: Site, grade: int, needs: list[Need]
+        self, site: Site, grade: int, needs: list[Need], cutoff_s: float
     ) -> Iterator[tuple[Fitting, Clearing]]:
         """Pooled room that whole layers could not fill: ask for more, and at last for all."""
         outlook, waiters = self._outlook, self._job.prices.waiters
         devices, size = needs[0]
-        size += len(devices) * size // site.step(grade).layers
-        roomier = clear([Need(devices, size), *needs[1:]], outlook, waiters)
-        fitting = site.best(roomier.rooms(site.accounts)) if roomier else None
-        if fitting is None or fitting.grade > grade:
+        slack = len(devices) * size // site.step(grade).layers
+        roomier = Need(devices, min(size + slack, needs[0].room_bytes(outlook)))
+        clearing = clear([roomier, *needs[1:]], outlook, waiters, cutoff_s)
+        if clearing is None and cutoff_s < inf:
+            return
+        fitting = site.best(clearing.rooms(site.accounts)) if clearing else None
+        if clearing and fitting:
+            yield fitting, narrow(clearing, fitting.needs(), waiters)
+        else:
             fitting = site.best(site.rooms(outlook))
-        if fitting and (clearing := clear(fitting.needs(), outlook, waiters)):
-            yield fitting, clearing
+            if fitting and (clearing := clear(fitting.needs(), outlook, waiters, cutoff_s)):
+                yield fitting, clearing
 
     def _cost(self, site: Site, launch: Launch, clearing: Clearing) -> Cost:
         sizer, prices = site.sizer, self._job.prices
-        start_s = times(sizer, launch, len(site.hosts)).start_s
+        start_s = self._job.timers[sizer.engine].times(launch, len(site.hosts)).start_s
         accounts = [device.account for device in site.devices] or [site.hosts[0].ram]
         readers = site.hosts if sizer.engine is Engine.VLLM else site.hosts[:1]
         drain_s = self._yielding_s

@@ -2,6 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from operator import le
 from typing import NamedTuple
 
 from fit.launch import Engine
@@ -52,6 +54,7 @@ class Site:
         self.offload = offload
         self.grades = sizer.contexts if offload is None else len(offload)
         self._pooled = tuple([device.account for device in devices])
+        self._evens: dict[int, Sized] = {}
         self.accounts = {*self._pooled, *[books.ram for books in hosts]}
 
     @property
@@ -75,7 +78,9 @@ class Site:
         return self.offload[grade]
 
     def even(self, grade: int) -> Sized:
-        return self.sizer.size(self.step(grade), self.frame)
+        if (sized := self._evens.get(grade)) is None:
+            sized = self._evens[grade] = self.sizer.size(self.step(grade), self.frame)
+        return sized
 
     def needs(self, grade: int) -> list[Need]:
         """Exact for one stage. Several stages pool their need, whoever ends up with which layer."""
@@ -85,8 +90,9 @@ class Site:
         needs = [Need((ram,), size) for ram, size in self._host_claims(sized).items()]
         return [Need(self._pooled, sum(sized.device_bytes)), *needs]
 
-    def best(self, rooms: Rooms) -> Fitting | None:
-        grade = self.first_grade(rooms)
+    def best(self, rooms: Rooms, grade: int | None = None) -> Fitting | None:
+        """`grade` is `first_grade(rooms)`, for a caller that has it."""
+        grade = self.first_grade(rooms) if grade is None else grade
         if grade == self.grades:
             return None
         fitting = self._arrange(grade, rooms)
@@ -113,15 +119,18 @@ class Site:
         return bisect_right(range(self.grades), room, key=lambda g: self.even(g).host_bytes) - 1
 
     def _may_fit(self, grade: int, rooms: Rooms) -> bool:
-        if self.offload is None:
-            needs = self.needs(grade)
+        sized = self.even(grade)
+        sizes = sized.device_bytes
+        if self.frame.stages > 1:
+            fits = sum(sizes) <= sum(map(rooms.__getitem__, self._pooled))
         else:
-            # RAM is left out, because an offload needs more of it at each grade.
-            sizes = self.even(grade).device_bytes
-            if self.frame.stages == 1:
-                return all(size <= rooms[a] for size, a in zip(sizes, self._pooled, strict=True))
-            needs = [Need(self._pooled, sum(sizes))]
-        return all(size <= sum(map(rooms.__getitem__, accounts)) for accounts, size in needs)
+            fits = all(map(le, sizes, map(rooms.__getitem__, self._pooled)))
+        # An offload needs more RAM at each grade, so its RAM is judged afterwards.
+        if not fits or self.offload is not None:
+            return fits
+        ram = self.hosts[0].ram
+        shared = sizes[0] if self._pooled == (ram,) else 0
+        return sized.host_bytes + shared <= rooms[ram]
 
     def _arrange(self, grade: int, rooms: Rooms) -> Fitting | None:
         even = self.even(grade)
@@ -135,42 +144,46 @@ class Site:
         spare = [rooms[account] - hosts.get(account, 0) for account, _ in devices]
         width = self.frame.tensor_parallel
         stage_rooms = [min(spare[at : at + width]) for at in range(0, len(spare), width)]
-        sized = self._share_out(self.step(grade), even, stage_rooms)
+        step = self.step(grade)
+        sized = self._share_out(step, even, stage_rooms)
+        if sized is None and (step.cpu_moe or grade == self.grades - 1):
+            sized = self._fill_in_turn(step, stage_rooms)
         return None if sized is None else self._fitting(grade, sized, devices)
 
+    def _fitted(self, step: Step, layers: Sequence[int], rooms: list[int]) -> Sized | None:
+        sized = self.sizer.size(step, self.frame, tuple(layers))
+        stage_bytes = sized.device_bytes[:: self.frame.tensor_parallel]
+        return sized if all(map(le, stage_bytes, rooms)) else None
+
     def _share_out(self, step: Step, even: Sized, rooms: list[int]) -> Sized | None:
-        """Layers in proportion to each stage's own room; failing that, each filled in turn."""
-        width = self.frame.tensor_parallel
-
-        def sized(layers: Sequence[int]) -> Sized:
-            return self.sizer.size(step, self.frame, tuple(layers))
-
-        def fits(layers: Sequence[int]) -> bool:
-            return all(map(int.__le__, sized(layers).device_bytes[::width], rooms))
-
-        usable = [
-            room - usage.compute - usage.overhead
-            for room, usage in zip(rooms, even.footprint.gpus[::width], strict=True)
+        """Layers in proportion to each stage's own room, taking them to be all of one size."""
+        width, counts = self.frame.tensor_parallel, even.launch.gpu_layers
+        first = even.footprint.gpus[0]
+        layer_bytes = max(1, (first.weights + first.kv) // counts[0])
+        most = [
+            count + (room - size) // layer_bytes
+            for count, room, size in zip(counts, rooms, even.device_bytes[::width], strict=True)
         ]
-        layers = _in_proportion(step.layers, usable)
-        if fits(layers):
-            return sized(layers)
+        if min(most) < 1 or sum(most) < step.layers:
+            return None
+        return self._fitted(step, _in_proportion(step.layers, most), rooms)
 
-        layers, left = [], step.layers
-        for stage, room in enumerate(rooms[:-1]):
-            later = len(rooms) - stage - 1
+    def _fill_in_turn(self, step: Step, rooms: list[int]) -> Sized | None:
+        """Slower, but right for layers of any sizes: each stage takes all that it can."""
+        layers: list[int] = []
 
-            def taken(count: int, stage: int = stage, left: int = left, later: int = later) -> int:
-                trial = (*layers, count, left - count - later + 1, *[1] * (later - 1))
-                return sized(trial).device_bytes[stage * width]
+        def taken(count: int) -> int:
+            ones = len(rooms) - len(layers) - 2
+            trial = (*layers, count, step.layers - sum(layers) - count - ones, *[1] * ones)
+            sized = self.sizer.size(step, self.frame, trial)
+            return sized.device_bytes[len(layers) * self.frame.tensor_parallel]
 
-            count = bisect_left(range(1, left - later + 1), room + 1, key=taken)
-            if count == 0:
+        for room in rooms[:-1]:
+            most = step.layers - sum(layers) - (len(rooms) - len(layers) - 1)
+            if (count := bisect_right(range(1, most + 1), room, key=taken)) == 0:
                 return None
             layers.append(count)
-            left -= count
-        layers.append(left)
-        return sized(layers) if fits(layers) else None
+        return self._fitted(step, [*layers, step.layers - sum(layers)], rooms)
 
     def _host_claims(self, sized: Sized) -> dict[Account, int]:
         claims = {self.hosts[0].ram: sized.host_bytes}
@@ -188,16 +201,9 @@ class Site:
         return Fitting(grade, sized, devices, claims)
 
 
-def _in_proportion(total: int, weights: Sequence[int]) -> list[int]:
-    """Whole numbers of at least 1 that add up to `total`."""
-    weights = [max(1, weight) for weight in weights]
-    whole = sum(weights)
-    counts: list[int] = []
-    given = running = 0
-    for index, weight in enumerate(weights):
-        running += weight
-        later = len(weights) - index - 1
-        count = max(1, min(round(total * running / whole), total - later) - given)
-        counts.append(count)
-        given += count
-    return counts
+def _in_proportion(total: int, most: Sequence[int]) -> list[int]:
+    """Whole numbers from 1 to each of `most`, which add up to `total`."""
+    spare, wanted = sum(most) - len(most), total - len(most)
+    running = [0, *accumulate([count - 1 for count in most])]
+    given = [wanted * so_far // max(1, spare) for so_far in running]
+    return [1 + after - before for before, after in pairwise(given)]

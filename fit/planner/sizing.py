@@ -2,10 +2,11 @@
 
 from bisect import bisect_left
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from fit.estimate import estimate, launch_problem
-from fit.launch import Engine, Footprint, Launch, Measured
+from fit.launch import Engine, Footprint, Launch
 from fit.request import FitRequest, ModelRules
 from fit.shape import ModelShape
 
@@ -16,6 +17,8 @@ DEFAULT_ENCODER_CONTEXT = 8192
 GPU_UBATCH = 512
 CPU_UBATCH = 256
 VLLM_OFFLOAD_STEPS = 64
+SIZERS_KEPT = 256
+SIZES_KEPT = 512
 
 
 def context_band(shape: ModelShape, rules: ModelRules) -> tuple[int, int]:
@@ -58,15 +61,37 @@ def _on_devices(launch: Launch) -> Launch:
     return replace(launch, repack=False, prompt_cache_bytes=0)
 
 
+Held = tuple[Launch, tuple[int, ...] | None, int | None]
+"""A launch, with its measured GPU and host bytes."""
+
+
+def sizer_for(engine: Engine, request: FitRequest) -> "Sizer":
+    wanted = -(-request.min_context // CONTEXT_STEP) * CONTEXT_STEP
+    held = frozenset(
+        (launch, seen.gpu_bytes, seen.host_bytes)
+        for launch, seen in request.measured.items()
+        if launch.engine is engine
+    )
+    return _remembered(engine, request.shapes[engine], request.rules, wanted, held)
+
+
 class Sizer:
-    def __init__(self, engine: Engine, request: FitRequest) -> None:
+    """Every answer follows from the arguments, so one is kept from plan to plan."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        shape: ModelShape,
+        rules: ModelRules,
+        min_context: int,
+        held: frozenset[Held],
+    ) -> None:
         self.engine = engine
-        self.rules = request.rules
-        self.shape = shape = request.shapes[engine]
+        self.rules = rules
+        self.shape = shape
         self.all_layers = shape.layers + (engine is not Engine.VLLM)
-        low, self.full_context = context_band(shape, request.rules)
-        wanted = -(-request.min_context // CONTEXT_STEP) * CONTEXT_STEP
-        self.least_context = max(low, min(wanted, self.full_context))
+        low, self.full_context = context_band(shape, rules)
+        self.least_context = max(low, min(min_context, self.full_context))
         self._between = range(
             (self.full_context - 1) // CONTEXT_STEP * CONTEXT_STEP,
             self.least_context,
@@ -74,33 +99,32 @@ class Sizer:
         )
         self.contexts = 1 + len(self._between) + (self.least_context < self.full_context)
         self._sized: dict[tuple[Step, Frame, tuple[int, ...] | None], Sized] = {}
+        self._with_extras: dict[tuple[Launch, bool, int], Sized] = {}
         self._offload_steps: dict[tuple[int, Frame, bool], list[Step]] = {}
         self._problems: dict[Frame, str | None] = {}
-        self._learn(request)
+        self._learn(held)
 
-    def _learn(self, request: FitRequest) -> None:
+    def _learn(self, held: frozenset[Held]) -> None:
         """What one launch took beyond its estimate, its siblings are expected to take too.
 
         Otherwise a launch that ran out of memory would be retried with 256 tokens less.
         """
-        self.measured: dict[Launch, Measured] = {}
         self._gpu_bytes: dict[Launch, tuple[int, ...]] = {}
         self._gpu_excess = 0
         self._host_excess = {False: 0, True: 0}
-        for launch, seen in request.measured.items():
-            if launch.engine is not self.engine or launch_problem(self.shape, launch):
+        for launch, gpu_bytes, host_bytes in held:
+            if launch_problem(self.shape, launch):
                 continue
-            self.measured[launch] = seen
             footprint = estimate(self.shape, launch)
-            if seen.host_bytes is not None:
+            if host_bytes is not None:
                 on_devices = bool(launch.gpu_layers)
-                excess = seen.host_bytes - footprint.host.total
+                excess = host_bytes - footprint.host.total
                 self._host_excess[on_devices] = max(self._host_excess[on_devices], excess)
-            if seen.gpu_bytes and len(seen.gpu_bytes) == len(footprint.gpus):
+            if gpu_bytes and len(gpu_bytes) == len(footprint.gpus):
                 key = _on_devices(launch)
-                earlier = self._gpu_bytes.get(key, seen.gpu_bytes)
-                self._gpu_bytes[key] = tuple(map(max, earlier, seen.gpu_bytes))
-                for size, usage in zip(seen.gpu_bytes, footprint.gpus, strict=True):
+                earlier = self._gpu_bytes.get(key, gpu_bytes)
+                self._gpu_bytes[key] = tuple(map(max, earlier, gpu_bytes))
+                for size, usage in zip(gpu_bytes, footprint.gpus, strict=True):
                     self._gpu_excess = max(self._gpu_excess, size - usage.total)
 
     def whole_step(self, grade: int, frame: Frame) -> Step:
@@ -161,10 +185,20 @@ class Sizer:
         """`layers` in each stage; by default an even split."""
         key = (step, frame, layers)
         if (sized := self._sized.get(key)) is None:
-            sized = self._sized[key] = self.size_launch(self._launch(step, frame, layers))
+            if len(self._sized) >= SIZES_KEPT:
+                self._sized.clear()
+                self._with_extras.clear()
+            sized = self._sized[key] = self._size(self._launch(step, frame, layers))
         return sized
 
-    def size_launch(self, launch: Launch) -> Sized:
+    def with_extras(self, lean: Launch, repack: bool, prompt_cache_bytes: int) -> Sized:
+        key = (lean, repack, prompt_cache_bytes)
+        if (sized := self._with_extras.get(key)) is None:
+            launch = replace(lean, repack=repack, prompt_cache_bytes=prompt_cache_bytes)
+            sized = self._with_extras[key] = self._size(launch)
+        return sized
+
+    def _size(self, launch: Launch) -> Sized:
         footprint = estimate(self.shape, launch)
         seen = self._gpu_bytes.get(_on_devices(launch)) if self._gpu_bytes else None
         return Sized(
@@ -203,3 +237,6 @@ class Sizer:
             return context
         on_gpu = frame.stages and not frame.cpu_devices
         return GPU_UBATCH if on_gpu or self.shape.projector else CPU_UBATCH
+
+
+_remembered = lru_cache(maxsize=SIZERS_KEPT)(Sizer)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from math import inf
+from operator import add, le, sub
 from typing import NamedTuple
 
 from fit.planner.ledger import NOW, Account, Holder
 
-SEARCH_STEPS = 600
+POOLED_SEARCH_STEPS = 30
+SEARCH_STEPS = 300
 """Where a search settles for the best set so far. Its first set is the greedy one."""
 
 
@@ -55,13 +57,23 @@ def clear(
     deficits = tuple([need.size_bytes - need.room_bytes(NOW) for need in needs])
     if max(deficits) <= 0:
         return Clearing()
-    choices = _choices(needs, deficits, outlook, waiters)
-    moves = _cheapest(choices, deficits, cutoff_s)
-    if moves is None:
-        return None
+    # Pooled needs draw on many holders, and their answer is only a guide to the layers' split.
+    steps = POOLED_SEARCH_STEPS if len(needs[0].accounts) > 1 else SEARCH_STEPS
+    moves = _cheapest(_choices(needs, deficits, outlook, waiters), deficits, cutoff_s, steps)
+    return None if moves is None else _clearing(moves, deficits, waiters)
+
+
+def narrow(clearing: Clearing, needs: Sequence[Need], waiters: int) -> Clearing:
+    """A clearing that meets `needs`, less the victims that they can do without."""
+    moves = [move._replace(gains=_gains(move.frees, needs)) for move in clearing.moves]
+    deficits = tuple([need.size_bytes - need.room_bytes(NOW) for need in needs])
+    return _clearing(moves, deficits, waiters)
+
+
+def _clearing(moves: list[Move], deficits: tuple[int, ...], waiters: int) -> Clearing:
     moves = _without_spares(moves, deficits)
     parking_s = sum([m.holder.resident.placement.park_s for m in moves if m.park])
-    drain_s = max([move.drain_s for move in moves]) + waiters * parking_s
+    drain_s = max([move.drain_s for move in moves], default=0.0) + waiters * parking_s
     victims_s = sum([m.holder.park_s if m.park else m.holder.stop_s for m in moves])
     return Clearing(tuple(moves), victims_s, drain_s)
 
@@ -76,7 +88,7 @@ def rough_cost_s(accounts: Sequence[Account], short_bytes: int, outlook: int) ->
         for holder in account.holders:
             if holder.outlook <= outlook:
                 size = holder.frees[account]
-                cost_s = min(holder.stop_s, holder.park_s) + holder.resident.drain_s
+                cost_s = holder.rough_s
                 if size < short_bytes:
                     small.append((cost_s / (size + 1), cost_s, size))
                 elif cost_s < alone_s:
@@ -95,7 +107,7 @@ def cheapest_first(accounts: Sequence[Account], outlook: int) -> list[Holder]:
 
     def cost_s(holder: Holder) -> float:
         size = sum([holder.frees.get(account, 0) for account in accounts])
-        return (min(holder.stop_s, holder.park_s) + holder.resident.drain_s) / (size + 1)
+        return holder.rough_s / (size + 1)
 
     holders = {holder: None for account in accounts for holder in account.holders}
     return sorted([holder for holder in holders if holder.outlook <= outlook], key=cost_s)
@@ -124,59 +136,80 @@ def _choices(
                             choices.append(_moves(holder, needs, outlook, waiters))
                         holders[holder] = None
 
-    def price(move: Move) -> float:
-        progress = sum(
-            [min(1, gain / d) for gain, d in zip(move.gains, deficits, strict=True) if d > 0]
-        )
-        return (move.cost_s + move.drain_s) / progress if progress > 0 else inf
+    short = [(index, deficit) for index, deficit in enumerate(deficits) if deficit > 0]
 
-    choices.sort(key=lambda moves: (min(map(price, moves)), moves[0].holder.resident.id))
+    def price(moves: list[Move]) -> tuple[float, str]:
+        least = inf
+        for move in moves:
+            progress = 0.0
+            for index, deficit in short:
+                progress += min(1, move.gains[index] / deficit)
+            if progress > 0:
+                least = min(least, (move.cost_s + move.drain_s) / progress)
+        return least, moves[0].holder.resident.id
+
+    choices.sort(key=price)
     return choices
 
 
-def _moves(holder: Holder, needs: Sequence[Need], outlook: int, waiters: int) -> list[Move]:
-    def move(park: bool, frees: dict[Account, int], cost_s: float) -> Move:
-        gains = [sum([frees.get(account, 0) for account in need.accounts]) for need in needs]
-        return Move(holder, park, frees, tuple(gains), cost_s, waiters * holder.wait_s(outlook))
+def _gains(frees: dict[Account, int], needs: Sequence[Need]) -> tuple[int, ...]:
+    gains = [0] * len(needs)
+    for account, size in frees.items():
+        for index, need in enumerate(needs):
+            if account in need.accounts:
+                gains[index] += size
+    return tuple(gains)
 
-    stop = move(False, holder.frees, holder.stop_s)
+
+def _moves(holder: Holder, needs: Sequence[Need], outlook: int, waiters: int) -> list[Move]:
+    drain_s = waiters * holder.wait_s(outlook)
+    stop = Move(holder, False, holder.frees, _gains(holder.frees, needs), holder.stop_s, drain_s)
     park_s = holder.park_s + waiters * holder.resident.placement.park_s
     if park_s > holder.stop_s:
         return [stop]
-    park = move(True, holder.parked_frees(), park_s)
+    frees = holder.parked_frees()
+    park = Move(holder, True, frees, _gains(frees, needs), park_s, drain_s)
     return [park, stop] if max(park.gains) > 0 else [stop]
 
 
+_Chain = tuple[Move, "_Chain"] | None
+
+
 def _cheapest(
-    choices: list[list[Move]], deficits: tuple[int, ...], cutoff_s: float
+    choices: list[list[Move]], deficits: tuple[int, ...], cutoff_s: float, steps: int
 ) -> list[Move] | None:
     """Branch and bound. Stopping gains the most, so a branch that could still succeed does."""
     count = len(choices)
+    main = deficits.index(max(deficits))
+    # What the holders from each index on can give, at what least cost, and least cost a byte.
     reachable = [(0,) * len(deficits)] * (count + 1)
     least_s = [inf] * (count + 1)
+    byte_s = [inf] * (count + 1)
     for index in reversed(range(count)):
         moves = choices[index]
-        reachable[index] = tuple(map(int.__add__, reachable[index + 1], moves[-1].gains))
+        reachable[index] = tuple(map(add, reachable[index + 1], moves[-1].gains))
         least_s[index] = min(least_s[index + 1], moves[0].cost_s)
+        byte_s[index] = min(byte_s[index + 1], moves[0].cost_s / max(1, moves[-1].gains[main]))
 
     best = None
-    steps = 0
+    steps += 3 * count
     stack: list[tuple[int, tuple[int, ...], float, float, _Chain]] = [(0, deficits, 0.0, 0.0, None)]
-    while stack and steps < SEARCH_STEPS + 3 * count:
-        steps += 1
+    while stack and steps:
+        steps -= 1
         index, short, cost_s, drain_s, chain = stack.pop()
+        budget_s = cutoff_s - cost_s - drain_s
         if max(short) <= 0:
-            if cost_s + drain_s < cutoff_s:
+            if budget_s > 0:
                 best, cutoff_s = chain, cost_s + drain_s
-        elif cost_s + drain_s + least_s[index] < cutoff_s and all(
-            map(int.__le__, short, reachable[index])
+        elif (
+            least_s[index] < budget_s
+            and short[main] * byte_s[index] < budget_s
+            and all(map(le, short, reachable[index]))
         ):
             stack.append((index + 1, short, cost_s, drain_s, chain))
             for move in reversed(choices[index]):
-                if any(gain > 0 < left for gain, left in zip(move.gains, short, strict=True)) or (
-                    move.holder.resident.parked
-                ):
-                    after = tuple(map(int.__sub__, short, move.gains))
+                if max(map(min, move.gains, short)) > 0 or move.holder.resident.parked:
+                    after = tuple(map(sub, short, move.gains))
                     wait_s = max(drain_s, move.drain_s)
                     stack.append((index + 1, after, cost_s + move.cost_s, wait_s, (move, chain)))
     if best is None:
@@ -188,18 +221,15 @@ def _cheapest(
     return found
 
 
-_Chain = tuple[Move, "_Chain"] | None
-
-
 def _without_spares(moves: list[Move], deficits: tuple[int, ...]) -> list[Move]:
     """A search that settled early may hold a victim that later ones made needless."""
     short = deficits
     for move in moves:
-        short = tuple(map(int.__sub__, short, move.gains))
+        short = tuple(map(sub, short, move.gains))
     kept = sorted(moves, key=lambda move: (-move.cost_s, move.holder.resident.id))
     index = 0
     while index < len(kept):
-        without = tuple(map(int.__add__, short, kept[index].gains))
+        without = tuple(map(add, short, kept[index].gains))
         if max(without) <= 0:
             # Sparing one that parks gives RAM back, which may spare an earlier one.
             short, index = without, 0 if kept.pop(index).park else index

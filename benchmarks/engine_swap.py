@@ -77,6 +77,7 @@ async def on_cpu(host, order):
         figures["long conversation, tokens"].append(reply["usage"]["prompt_tokens"])
     (name, engine), (other_name, other) = engines.items()
     await engine.park()
+    await asyncio.sleep(1)  # A quiet moment, in which the host moves the weights to huge pages.
 
     async def swap():
         await timed("park", other.park())

@@ -27,17 +27,17 @@ class Commands:
     def __init__(self, process: GuardedProcess, settings: object, threads: int) -> None:
         self._process = process
         self._group = process.group
-        self._threads = threads
+        self._threads = (threads, threads)
         self._loop = asyncio.get_running_loop()
         self._answers: deque[asyncio.Future[None]] = deque()
         if not self._group.ended.done():
             self._loop.add_reader(self._group.control, self._hear)
             self._send(f"load {json.dumps(settings)}")
 
-    def use_threads(self, count: int) -> None:
-        if count != self._threads:
-            self._threads = count
-            self._send(f"threads {count}")
+    def use_threads(self, batch: int, single: int) -> None:
+        if (batch, single) != self._threads:
+            self._threads = (batch, single)
+            self._send(f"threads {batch} {single}")
 
     async def run(self, command: str) -> None:
         """`park` or `wake`. Raises `EngineFailed`."""

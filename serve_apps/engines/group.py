@@ -70,10 +70,13 @@ class ProcessGroup:
             pass
 
     def kill(self) -> None:
+        self._killed = True
+        self.send_signal(signal.SIGKILL)
+
+    def send_signal(self, number: int) -> None:
         with self._lock:
-            self._killed = True
             if self._owned:
-                os.killpg(self.pid, signal.SIGKILL)
+                os.killpg(self.pid, number)
 
     def _read(self) -> int:
         try:

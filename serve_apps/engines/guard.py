@@ -9,7 +9,7 @@ import threading
 _SCRIPT = """
 trap '' HUP INT TERM
 while read -r line; do groups=$line; done
-for group in $groups; do kill -s KILL -- "-$group"; done
+for group in $groups; do kill -s KILL -- "-$group" "$group"; done
 """
 
 

@@ -1,7 +1,6 @@
 """Starts a node's engines, and looks after what they share."""
 
 import asyncio
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,12 +12,12 @@ from placement.probes.cgroup import Cgroup
 from placement.probes.host import usable_cores
 from placement.store.records import ModelFiles
 from serve_apps.engines.adapter import Site
-from serve_apps.engines.cores import divide
+from serve_apps.engines.cores import Shares, Turns
 from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess
 from serve_apps.engines.llama_server.adapter import LlamaServerAdapter
 from serve_apps.engines.llama_server.spare import SPARE_BYTES
 from serve_apps.engines.log import prune_logs
-from serve_apps.engines.prefetch import read_ahead
+from serve_apps.engines.page_cache import PageCache
 from serve_apps.engines.process import GuardedProcess
 from serve_apps.engines.registry import adapters, check_settings, verify_binary
 
@@ -39,9 +38,11 @@ class EngineHost:
         self._spare = llama.spare
         self.spare_bytes = SPARE_BYTES if llama.embedded else 0
         """The most RAM that the spare launcher holds; 0 if there can be none."""
+        self._shares = Shares(self._site.cores)
+        self._turns = Turns(self._site.cores)
         self._loading = 0
         self._busy: Sequence[EngineProcess] = ()
-        self._reading: set[Path] = set()
+        self._page_cache = PageCache()
 
     async def start(self, order: EngineOrder) -> EngineProcess:
         """Return once the process exists. Raises `EngineFailed`."""
@@ -51,7 +52,9 @@ class EngineHost:
         except BaseException:
             self._count_loading(-1)
             raise
-        process.settled.add_done_callback(lambda _: self._count_loading(-1))
+        # The engine reads its tokenizer before it asks for any weights.
+        self.prefetch(order.files)
+        process.settled.add_done_callback(lambda _: self._settle(process))
         process.group.ended.add_done_callback(lambda _: prune_logs(self._site.log_dir))
         return process
 
@@ -62,27 +65,22 @@ class EngineHost:
     def share_cores(self, busy: Sequence[EngineProcess]) -> None:
         """Divide the cores among the engines that have requests in flight. A load takes one."""
         self._busy = tuple(busy)
-        self._spare.hold_off(bool(busy or self._loading))
+        quiet = not busy and not self._loading
+        self._spare.hold_off(not quiet)
+        self._page_cache.set_quiet(quiet)
         computing = [each for each in busy if isinstance(each, GuardedProcess) and each.max_threads]
-        shares = divide(self._site.cores - self._loading, [each.max_threads for each in computing])
-        for process, share in zip(computing, shares, strict=True):
-            process.use_threads(share)
+        self._shares.update([each for each in computing if not each.fixed_threads], self._loading)
+        self._turns.update([each for each in computing if each.fixed_threads])
 
     def prefetch(self, files: ModelFiles) -> None:
         """Begin reading a model into the page cache, and return at once."""
-        if files.path in self._reading:
-            return
-        self._reading.add(files.path)
-
-        def read() -> None:
-            read_ahead([path for path in (*files.weights, files.projector, files.draft) if path])
-            self._reading.discard(files.path)
-
-        threading.Thread(target=read, name="prefetch", daemon=True).start()
+        self._page_cache.read_ahead(_paths(files))
 
     async def close(self) -> None:
         """Return once every engine, the spare and the guard are gone."""
         self.keep_spare(False)
+        self.share_cores(())
+        self._page_cache.close()
         await self._site.close()
 
     async def _start(self, order: EngineOrder) -> GuardedProcess:
@@ -102,6 +100,17 @@ class EngineHost:
                 ) from error
         return await adapter.start(order, self._site)
 
+    def _settle(self, process: GuardedProcess) -> None:
+        self._count_loading(-1)
+        launch = process.order.placement.launch
+        maps_weights = launch.engine is not Engine.VLLM and not (launch.gpu_layers or launch.repack)
+        if maps_weights and not process.group.ended.done():
+            self._page_cache.gather(_paths(process.order.files))
+
     def _count_loading(self, change: int) -> None:
         self._loading += change
         self.share_cores(self._busy)
+
+
+def _paths(files: ModelFiles) -> list[Path]:
+    return [path for path in (*files.weights, files.projector, files.draft) if path]

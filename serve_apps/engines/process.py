@@ -19,6 +19,8 @@ class GuardedProcess(EngineProcess):
     """The failures that it can name. The first that matches wins."""
     max_threads = 0
     """The most cores that it can use while busy; 0 if it does not compute on the CPU."""
+    fixed_threads = False
+    """It ignores `use_threads`, so it is paused while others have their turn on the cores."""
 
     def __init__(self, order: EngineOrder, group: ProcessGroup, socket: Path, log: Path) -> None:
         self.order = order
@@ -39,8 +41,8 @@ class GuardedProcess(EngineProcess):
     def saw(self, line: str) -> None:
         """Called with each line that the engine prints until it has loaded."""
 
-    def use_threads(self, count: int) -> None:
-        """Compute on this many cores from now on, if it can change that. Must be quick."""
+    def use_threads(self, batch: int, single: int) -> None:
+        """The threads for steps of several tokens, and of one, from now on. Must be quick."""
 
     def mark_loaded(self) -> None:
         if not self.settled.done() and self._verdict is None:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,7 @@ import pytest
 from fit.launch import Engine
 from placement.catalogue import EngineSettings
 from serve_apps.engines import discover
-from serve_apps.engines.cores import divide
+from serve_apps.engines.cores import FreeCores, Shares, divide
 from tests.support.engines import load, order_for, post, running_host
 from tests.support.llama_server_shim import write_program
 
@@ -143,3 +144,53 @@ def test_discovery_imports_no_engine_and_no_ray():
     code = "import sys, serve_apps.engines as e; e.discover({}); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"ray", "xllamacpp", "llama_cpp", "vllm", "torch", "numpy"} & set(modules)
+
+
+class Listening:
+    """Stands in for an engine that computes nothing, and notes what it is told."""
+
+    pid, max_threads, told = os.getpid(), 8, None
+
+    def use_threads(self, batch, single):
+        self.told = (batch, single)
+
+
+async def test_decoding_leaves_alone_the_cores_that_other_programs_take(monkeypatch):
+    free = [5.1]
+    monkeypatch.setattr(FreeCores, "read", lambda self, engines: free[0])
+    shares, engine = Shares(8), Listening()
+    shares.update([engine], reserved=0)
+    assert engine.told == (8, 8)
+    for free[0], told in ((5.1, (8, 5)), (0.5, (8, 4)), (7.8, (8, 8))):
+        await until(lambda told=told: engine.told == told)
+    shares.update([engine], reserved=1)
+    assert engine.told == (7, 7)
+
+
+def test_a_core_in_use_is_free_only_if_an_engine_is_using_it():
+    # Work at a low priority gives way to engines, so it always counts as free.
+    if os.nice(0) > 0:
+        pytest.skip("running at a low priority")
+    cpus = len(os.sched_getaffinity(0))
+    for engines, judge in ((set(), lambda f: f < cpus - 0.2), ({os.getpid()}, lambda f: f > 0.2)):
+        meter = FreeCores()
+        meter.read(engines)
+        until_s = time.process_time() + 0.1
+        while time.process_time() < until_s:
+            pass
+        assert judge(meter.read(engines))
+
+
+async def test_busy_binaries_take_turns_and_an_idle_one_is_never_left_paused(tmp_path, tiny):
+    binary = write_program(tmp_path / "engine", "echo 'srv: model loaded'; exec sleep 600")
+    async with running_host(tmp_path, {Engine.LLAMA_CPP: EngineSettings(binary=binary)}) as host:
+        engines = [await load(host, order_for(tiny)) for _ in range(3)]
+
+        def running():
+            return [e for e in engines if psutil.Process(e.pid).status() != psutil.STATUS_STOPPED]
+
+        host.share_cores(engines)
+        for engine in engines:
+            await until(lambda engine=engine: running() == [engine])
+        host.share_cores(engines[:1])
+        await until(lambda: running() == engines)

@@ -17,8 +17,8 @@ class Obedient(ABC):
         """Return when requests can be answered."""
 
     @abstractmethod
-    def use_threads(self, count: int) -> None:
-        """Compute on this many threads from the next step on."""
+    def use_threads(self, batch: int, single: int) -> None:
+        """The threads for steps of several tokens, and of one, from the next step on."""
 
     @abstractmethod
     def settle(self) -> None:
@@ -32,7 +32,9 @@ def obey(engine: Obedient) -> None:
     for line in sys.stdin.buffer:
         command, _, argument = line.strip().partition(b" ")
         if command == b"threads":
-            engine.use_threads(int(argument))
+            engine.use_threads(
+                *map(int, argument.split()[: engine.use_threads.__code__.co_argcount - 1])
+            )
             continue
         if command == b"load":
             engine.load(json.loads(argument))

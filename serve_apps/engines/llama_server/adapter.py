@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fit.snapshot import Abilities
+from fit.units import MiB
 from placement.catalogue import EngineSettings, ModelSpec
 from placement.failures import Cause, Failure
 from serve_apps.engines.adapter import Adapter, Site
@@ -25,8 +26,12 @@ SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
 _LAUNCHER = "serve_apps.engines.llama_server.launcher"
 TUNING = {
     # How long a thread spins at a barrier before it sleeps. OpenMP's default of 300,000 makes
-    # two engines on the same cores wait out each other's time slices.
-    "GOMP_SPINCOUNT": "3000",
+    # threads that share a core wait out each other's time slices; too few makes every barrier a
+    # sleep. Only x86 pauses for tens of cycles in each spin.
+    "GOMP_SPINCOUNT": "1000" if os.uname().machine == "x86_64" else "30000",
+    # By default glibc raises these as large blocks are freed, and then keeps dropped prompts.
+    "MALLOC_MMAP_THRESHOLD_": str(1 * MiB),
+    "MALLOC_TRIM_THRESHOLD_": str(2 * MiB),
     # Else a failed assertion holds its memory while it waits for a debugger.
     "GGML_NO_BACKTRACE": "1",
     # Where llama.cpp looks for the user's config.ini. Nothing can be under this.

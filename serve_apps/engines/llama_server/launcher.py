@@ -35,8 +35,8 @@ class Embedded(Obedient):
         self.library.flush_log()
         self.library.clear_cache(self._context)
 
-    def use_threads(self, count: int) -> None:
-        self.library.set_threads(self._context, count)
+    def use_threads(self, batch: int, single: int) -> None:
+        self.library.set_threads(self._context, batch, single)
 
     def settle(self) -> None:
         # llama.cpp gives no signal when it has noticed that a client has left.

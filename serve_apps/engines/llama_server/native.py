@@ -69,9 +69,9 @@ class Library:
                 return self._call("_ZNK14server_context17get_llama_contextEv", self._word(member))
         raise UnknownLayoutError
 
-    def set_threads(self, context: int, count: int) -> None:
+    def set_threads(self, context: int, batch: int, single: int) -> None:
         """llama.cpp reads the count once for each step, so this is safe while it computes."""
-        self._call("llama_set_n_threads", context, count, count)
+        self._call("llama_set_n_threads", context, single, batch)
 
     def scratch(self, context: int) -> pages.Span | None:
         """The CPU's compute buffer, of which every step writes each part before it reads it."""

@@ -51,6 +51,7 @@ class LlamaServer(GuardedProcess):
     """It cannot park: only a process itself can unmap pages and leave them in the page cache."""
 
     shared_pool = True
+    fixed_threads = True
 
     def __init__(
         self, order: EngineOrder, group: ProcessGroup, socket: Path, log: Path, threads: int

@@ -1,0 +1,137 @@
+"""Runs Roost beside its peers, appending each result to a file of JSON lines.
+
+Each peer first plays a short trace at each of its settings, and keeps the best. Before each
+workload a system answers once for every model, untimed, so that all start from a steady state.
+Ollama contacts outside hosts: run this in a network namespace that has only loopback.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import secrets
+from dataclasses import replace
+from pathlib import Path
+
+import uvloop
+
+from benchmarks.peers.files import names, write_models
+from benchmarks.peers.report import print_tables
+from benchmarks.peers.systems import COMMANDS, Running, Setup
+from benchmarks.replay import replay, summary
+from placement.simulator import Arrival, read_trace, workloads
+
+PER_S = 4.0
+
+
+def generated(seconds, seed):
+    """By name: the family of models, and the trace."""
+    same, count = names("m"), int(seconds * PER_S)
+    common = {"lengths": workloads.SHORT, "seed": seed}
+    talk = {"turns": 6, "prefix_tokens": 300, "think_s": seconds / 8, **common}
+    return {
+        "skewed": ("m", workloads.skewed(same, count, PER_S, **common)),
+        "agent bursts": ("m", workloads.agent_bursts(same, count, PER_S, **common)),
+        "hot and scan": ("m", workloads.hot_and_scan(same, count, PER_S, **common)),
+        "conversations": ("m", workloads.conversations(same, count // 2, PER_S * 0.75, **talk)),
+        "mixed sizes": ("x", workloads.skewed(names("x"), count, PER_S, **common)),
+    }
+
+
+def one_request(running, model):
+    (result,) = uvloop.run(replay(running.port, [Arrival(0, model, 17, 4)], secrets.randbits(32)))
+    return result
+
+
+def play(running, family, trace, seed):
+    for model in names(family):
+        one_request(running, model)
+    running.reset()
+    start_s = trace[0].time_s
+    rows = [row._replace(time_s=row.time_s - start_s) for row in trace]
+    return summary(uvloop.run(replay(running.port, rows, seed))) | {
+        "loads": running.loads(),
+        "engine_peak_bytes": running.engine_peak_bytes,
+        "total_peak_bytes": running.total_peak_bytes,
+    }
+
+
+def router_engine_bytes(setup):
+    """The RSS of one of the router's engines, for each model."""
+    sizes = {}
+    for model in ("m0", *names("x")):
+        with Running("router", replace(setup, resident=1)) as running:
+            for _ in range(3):
+                one_request(running, model)
+            sizes[model] = running.engine_peak_bytes
+    return sizes
+
+
+def most_resident(sizes, family, factor):
+    """As many as stay under the cap whichever they are."""
+    largest = sorted((sizes.get(name, sizes["m0"]) for name in names(family)), reverse=True)
+    return sum(total <= factor * sizes["m0"] for total in itertools.accumulate(largest))
+
+
+def best_settings(system, setup, seed):
+    cores = len(os.sched_getaffinity(0))
+    trace = workloads.skewed(names("m"), 32, PER_S, lengths=workloads.SHORT, seed=seed)
+    tried = {}
+    for threads in sorted({1, max(cores // 2, 1), cores}):
+        for slots in (1,) if system == "serve" else (1, 4):
+            with Running(system, replace(setup, threads=threads, slots=slots)) as running:
+                tried[threads, slots] = play(running, "m", trace, seed)["mean_s"]
+    print(system, "mean s by (threads, slots):", tried, flush=True)
+    return dict(zip(("threads", "slots"), min(tried, key=tried.get), strict=True))
+
+
+def arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for models, logs and results.jsonl")
+    parser.add_argument("--llama-server", default="llama-server")
+    parser.add_argument("--ollama", default="ollama")
+    parser.add_argument("--systems", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--caps", nargs="+", type=float, default=[2.5, 3.0])
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=15, help="of each generated trace")
+    parser.add_argument("--seed", type=int, default=secrets.randbits(24), help="default: fresh")
+    parser.add_argument("--traces", nargs="+", type=Path, help="CSV over m0..m5, run instead")
+    return parser.parse_args()
+
+
+def main():
+    args = arguments()
+    setup = Setup(args.folder.absolute(), args.llama_server, args.ollama)
+    write_models(setup.models)
+    sizes, results = router_engine_bytes(setup), []
+    settings_path = setup.folder / "settings.json"
+    settings = json.loads(settings_path.read_text()) if settings_path.exists() else {"roost": {}}
+    for system in set(args.systems) - settings.keys():
+        settings[system] = best_settings(
+            system, replace(setup, resident=6 if system == "floor" else 2), 0
+        )
+        settings_path.write_text(json.dumps(settings))
+
+    for seed in range(args.seed, args.seed + args.runs):
+        given = {path.stem: ("m", read_trace(path)) for path in args.traces or ()}
+        traces = given or generated(args.seconds, seed)
+        for system in args.systems:
+            for cap in [None] if system == "floor" else args.caps:
+                # Roost is given bytes, and a peer the number of models that they hold.
+                def resident(item, system=system, cap=cap):
+                    return most_resident(sizes, item[1][0], cap) if cap and system != "roost" else 6
+
+                for count, group in itertools.groupby(traces.items(), resident):
+                    limits = {"resident": count, "cap_bytes": int((cap or 0) * sizes["m0"])}
+                    with Running(system, replace(setup, **limits, **settings[system])) as running:
+                        for workload, (family, trace) in group:
+                            row = {"system": system, "cap": cap, "workload": workload, "seed": seed}
+                            row |= limits | settings[system] | play(running, family, trace, seed)
+                            results.append(row)
+                            with (setup.folder / "results.jsonl").open("a") as file:
+                                print(json.dumps(row), file=file)
+    print_tables(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -9,16 +9,21 @@ from placement.probes.cgroup import Cgroup
 from placement.probes.kernel import figure, read
 
 
-def ram_pool(root: Path, cgroup: Cgroup, limit_bytes: int | None) -> Pool:
+def ram_pool(
+    root: Path, cgroup: Cgroup, limit_bytes: int | None, reserve_share: float = 0.0
+) -> Pool:
     meminfo = read(f"{root}/proc/meminfo")
     available = figure(meminfo, b"MemAvailable:")
     machine = (figure(meminfo, b"MemTotal:") or 0) * KiB
     levels = [(machine, None if available is None else available * KiB), *cgroup.memory()]
     known = [free for _, free in levels if free is not None]
+    total = min(total for total, _ in levels)
     return Pool(
         key=RAM,
-        total_bytes=min(total for total, _ in levels),
-        free_bytes=min(known) if len(known) == len(levels) else None,
+        total_bytes=total,
+        free_bytes=max(0, min(known) - int(total * reserve_share))
+        if len(known) == len(levels)
+        else None,
         limit_bytes=limit_bytes,
     )
 

@@ -12,8 +12,14 @@ from placement.probes.sample import Sample
 
 
 class Prober:
-    def __init__(self, ram_limit_bytes: int | None = None, root: Path = Path("/")) -> None:
-        """`root` is where the machine's /proc, /sys, /dev and /etc are found."""
+    def __init__(
+        self, ram_limit_bytes: int | None = None, root: Path = Path("/"), reserve_share: float = 0.0
+    ) -> None:
+        """`root` is where the machine's /proc, /sys, /dev and /etc are found.
+
+        `reserve_share` of the RAM never counts as free.
+        """
+        self._reserve_share = reserve_share
         self._ram_limit_bytes = ram_limit_bytes
         self._root = root
         self._cgroup = Cgroup(root)
@@ -33,7 +39,7 @@ class Prober:
         # A discrete card beside an integrated one is the one worth using.
         readings = [gpu for gpu in readings if not gpu.device.integrated] or readings
         unified = any(gpu.device.integrated for gpu in readings)
-        ram = ram_pool(self._root, self._cgroup, self._ram_limit_bytes)
+        ram = ram_pool(self._root, self._cgroup, self._ram_limit_bytes, self._reserve_share)
 
         seen, held = {}, {}
         for name, leader in groups.items():

@@ -167,6 +167,18 @@ async def test_failed_loads_name_their_cause(host, tiny, tmp_path):
     assert [error.failure.cause for error in errors] == list(cases)
 
 
+async def test_it_answers_while_its_cores_are_shared_out(host, tiny):
+    engines = await asyncio.gather(*(load(host, python_order(tiny, name=n)) for n in "ab"))
+    host.share_cores(engines)
+    for engine in engines:
+        await engine.park()  # Commands are taken in order, so the threads have changed by now.
+        await engine.wake()
+        reply = await post(
+            engine, COMPLETIONS, {"prompt": [7], "max_tokens": 3, "ignore_eos": True}
+        )
+        assert reply["usage"]["completion_tokens"] == 3
+
+
 async def test_it_locks_no_memory_and_takes_a_models_args(host, tiny):
     template = "{% for m in messages %}{{ raise_exception('my own template') }}{% endfor %}"
     spec = {"args": {"chat-template": template, "threads": 1, "rope_freq_base": 5000}}

@@ -18,8 +18,8 @@ class Engine(Obedient):
         loop.run_until_complete(self._server.listen())
         threading.Thread(target=loop.run_forever, daemon=True).start()
 
-    def use_threads(self, count: int) -> None:
-        self._server.model.use_threads(count)
+    def use_threads(self, batch: int, single: int) -> None:
+        self._server.model.use_threads(batch, single)
 
     def settle(self) -> None:
         self._server.finish_work()

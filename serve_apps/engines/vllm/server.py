@@ -36,6 +36,7 @@ _SLOWEST_COPY_BYTES_S = 100 * MiB
 
 class VllmServer(GuardedProcess):
     signs = VLLM_SIGNS
+    fixed_threads = True
     shared_pool = False  # When the pool is full it sets a request aside, and resumes it later.
 
     def __init__(

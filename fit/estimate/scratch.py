@@ -41,13 +41,15 @@ def scratch(shape: ModelShape, launch: Launch, cells: int, window_cells: int) ->
         experts,
         4 * dims.state_width,
     )
+    # A recurrent layer gathers every slot's state, and writes a new one beside it.
+    states = 2 * launch.slots * blocks.state_values // max(1, blocks.state_layers)
     operand = max(dims.ffn, dims.experts_used * dims.expert_ffn, queries)
     columns = cells + (window_cells if dims.window else 0)
     expanded = 4 * keys * cells if launch.kv_type[0] in "qi" else 0
     return Scratch(
         masks=tokens * columns * (2 if launch.flash_attn else 4),
         embeddings=4 * tokens * 2 * dims.width,
-        activations=4 * tokens * (widest + 3 * dims.width),
+        activations=4 * (tokens * (widest + 3 * dims.width) + states),
         logits=4 * tokens * dims.vocab if _has_logits_for_all(shape) else 0,
         cpu_operands=2 * tokens * max(operand, scores),
         gpu_operands=2 * tokens * operand + expanded,

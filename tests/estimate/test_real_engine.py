@@ -1,18 +1,20 @@
 """A sample of `benchmarks/estimate_engine.py`, against the engine that Roost ships."""
 
 from dataclasses import replace
+from importlib.util import find_spec
+from random import Random
 
 import pytest
 
 from fit.estimate import estimate
-from fit.launch import Launch
+from fit.launch import Engine, Launch
 from fit.units import MiB
 from placement.headers import with_companions
 from tests.estimate.figures import engine_weights_and_kv_mib
 from tests.estimate.peaks import measured_peak_bytes
 from tests.support import models
 from tests.support.engines import order_for
-from tests.support.standins import shape_of, write_projector, write_standin
+from tests.support.standins import Shape, shape_of, write, write_projector, write_standin
 
 
 @pytest.mark.parametrize(
@@ -29,8 +31,8 @@ def test_weights_and_kv_are_the_engine_s_own(name, launch, tmp_path):
     assert (host.weights // MiB, host.kv // MiB) == engine_weights_and_kv_mib(path, launch)
 
 
-async def assert_covers_the_peak(order, log_dir, **fill):
-    peak = await measured_peak_bytes(order, log_dir, **fill)
+async def assert_covers_the_peak(order, log_dir, more_prompts=()):
+    peak = await measured_peak_bytes(order, log_dir, more_prompts)
     total = estimate(order.files.shape, order.placement.launch).host.total
     assert peak <= total <= peak + max(64 * MiB, peak // 20)
 
@@ -62,6 +64,16 @@ async def test_e3_the_total_covers_the_first_image(tiny, tmp_path):
     await assert_covers_the_peak(order, tmp_path)
 
 
-async def test_e4_the_prompt_cache_stays_within_its_charge(tiny, tmp_path):
-    order = order_for(tiny, context=512, kv_type="f32", prompt_cache_bytes=4 * MiB)
-    await assert_covers_the_peak(order, tmp_path, rounds=20)
+async def test_e4_the_prompt_cache_stays_within_its_charge(tmp_path):
+    """Entries of mixed sizes pass through the cache several times over, which fragments a heap."""
+    path = tmp_path / "model.gguf"
+    write(Shape("llama", 8, 32, 8, 8, 256, 32, 512, 8192), path, fill=True)
+    order = order_for(path, context=256, ubatch=64, kv_type="f32", prompt_cache_bytes=128 * MiB)
+    random = Random(0)
+    lengths = [random.choice([30, 60, 120, 240]) - random.randrange(10) for _ in range(40)]
+    await assert_covers_the_peak(order, tmp_path, lengths)
+
+
+@pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the llama-cpp-python extra")
+async def test_the_total_covers_llama_cpp_python(tiny, tmp_path):
+    await assert_covers_the_peak(order_for(tiny, engine=Engine.LLAMA_CPP_PYTHON), tmp_path)

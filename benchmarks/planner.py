@@ -9,7 +9,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -55,28 +57,36 @@ def crowded(nodes: int, gpus: int, residents: int):
     return cluster(*views)
 
 
-def median_ms(call: Callable[[], object], least_s: float = 0.4, least_runs: int = 5) -> float:
+def median_ms(call: Callable[[], object], clock: Callable[[], float], least_runs: int = 5) -> float:
     times: list[float] = []
-    while len(times) < least_runs or sum(times) < least_s:
-        started = time.perf_counter()
+    while len(times) < least_runs or sum(times) < 0.3:
+        started = clock()
         call()
-        times.append(time.perf_counter() - started)
+        times.append(clock() - started)
     return 1000 * median(times)
+
+
+def first_plan(snapshot, request, serial=count(1)):  # noqa: B008
+    """Rules that were never seen before, so that no launch sizes are kept from an earlier plan."""
+    rules = replace(request.rules, min_gpu_share=0.25 + next(serial) * 1e-9)
+    return plan_fit(snapshot, replace(request, rules=rules))
 
 
 def time_plans() -> None:
     snapshots = [crowded(*size) for size in SIZES]
-    heads = [f"{n * g} GPUs, {n * r} residents" for n, g, r in SIZES]
-    print(f"{'median ms':30}" + "".join(f"{head:>28}" for head in heads) + "   last / middle")
+    heads = "".join(f"{f'{n * g} GPUs, {n * r} residents':>28}" for n, g, r in SIZES)
+    print("Median CPU ms of a plan, and in brackets of a model's first plan; * is a refusal")
+    print(f"{'':30}{heads}   last / middle")
     for label, request in REQUESTS.items():
-        times = [median_ms(partial(plan_fit, snapshot, request)) for snapshot in snapshots]
-        kinds = [
-            "plan" if isinstance(plan_fit(snapshot, request), Plan) else "refusal"
-            for snapshot in snapshots
-        ]
-        cells = "".join(
-            f"{f'{ms:.2f} ({kind})':>28}" for ms, kind in zip(times, kinds, strict=True)
-        )
+        cells, times = "", []
+        for snapshot in snapshots:
+            mark = " " if isinstance(plan_fit(snapshot, request), Plan) else "*"
+            again_ms, first_ms = (
+                median_ms(partial(call, snapshot, request), time.process_time)
+                for call in (plan_fit, first_plan)
+            )
+            cells += f"{f'{again_ms:.2f} ({first_ms:.2f}){mark}':>28}"
+            times.append(again_ms)
         print(f"{label:30}{cells}{times[2] / times[1]:>15.1f}x")
 
 
@@ -88,12 +98,13 @@ def time_the_command() -> None:
             (folder / size / "config.json").write_text(json.dumps(CONFIGS[size]))
         (folder / "models.yaml").write_text("models: {old: {source: 3b}, new: {source: 8b}}")
         (folder / "hardware.yaml").write_text(
-            "nodes: [{name: a, ram: 64GiB, gpus: [24GiB, 16GiB], running: [{model: old, gpus: [0]}]}]"
+            "nodes: [{name: a, ram: 64GiB, gpus: [24GiB, 16GiB],"
+            " running: [{model: old, gpus: [0]}]}]"
         )
         run = partial(subprocess.run, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         plan = [sys.executable, "-m", "roost", "plan", "new", "--hardware", "hardware.yaml"]
         plan_ms, bare_ms = (
-            median_ms(partial(run, command), least_runs=11)
+            median_ms(partial(run, command), time.perf_counter, least_runs=11)
             for command in (plan, [sys.executable, "-c", ""])
         )
     print(f"\nroost plan --hardware: {plan_ms:.0f} ms, where a bare Python takes {bare_ms:.0f} ms")

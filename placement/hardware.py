@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from fit.launch import Engine
 from fit.snapshot import RAM, Abilities, NodeView, Pool
@@ -62,6 +62,15 @@ def _spelling(name: str) -> str:
 _BY_SPELLING = {_spelling(name): name for name in NAMED_GPUS}
 
 
+def _is_memory(size_bytes: int) -> int:
+    if 0 < size_bytes < MiB:
+        raise ValueError(f"{size_bytes} is a number of bytes; write a size like {size_bytes}GiB")
+    return size_bytes
+
+
+Memory = Annotated[Size, AfterValidator(_is_memory)]
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -70,8 +79,8 @@ class GpuSpec(_Section):
     """Written as a size, as a name from `NAMED_GPUS`, or with these keys."""
 
     name: str = ""
-    memory: Annotated[Size, Field(gt=0)] | None = None
-    foreign: Size = 0
+    memory: Annotated[Memory, Field(gt=0)] | None = None
+    foreign: Memory = 0
     """Held by other programs."""
     count: Annotated[Count, Field(le=MAX_GPUS_ON_A_NODE)] = 1
     unknown: bool = False
@@ -124,8 +133,8 @@ class NodeSpec(_Section):
     name: Name
     count: Annotated[Count, Field(le=MAX_NODES)] = 1
     """Above 1, the nodes are named `name-1`, `name-2` and so on."""
-    ram: Annotated[Size, Field(gt=0)] | None = None
-    foreign: Size = 0
+    ram: Annotated[Memory, Field(gt=0)] | None = None
+    foreign: Memory = 0
     """RAM held by other programs."""
     cores: Count = 16
     gpus: tuple[GpuSpec, ...] = ()

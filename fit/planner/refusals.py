@@ -16,6 +16,7 @@ from fit.planner.sizing import CONTEXT_STEP
 from fit.planner.victims import Clearing, Need
 
 CANDIDATES_SHOWN = 6
+NODES_FOR_A_SUGGESTION = 2
 LEAST_USEFUL_CONTEXT = 2 * CONTEXT_STEP
 _WHOLE = (prospects.on_one_gpu, prospects.on_several_gpus, prospects.on_cpu)
 
@@ -184,7 +185,9 @@ def _obstacle(job: Job) -> tuple[Obstacle, str]:
 
 def _suggest(job: Job) -> Suggestion | None:
     """Changes are tried from the mildest to the most drastic."""
-    request, rules = job.request, job.request.rules
+    whole_job, rules = job, job.request.rules
+    request = replace(job.request, nodes=_roomiest_nodes(job))
+    job = Job(job.ledger, request, job.policy)
 
     def varied(**changes: Any) -> Job:
         return Job(job.ledger, replace(request, rules=replace(rules, **changes)), job.policy)
@@ -213,12 +216,28 @@ def _suggest(job: Job) -> Suggestion | None:
             share = start.site.sizer.gpu_share(start.fitting.sized.launch)
             return Suggestion(key="min_gpu_share", value=floor(share * 100) / 100)
     if not job.policy.split_across_nodes and len(job.ledger.books) > 1:
-        trusting = Job(job.ledger, request, replace(job.policy, split_across_nodes=True))
+        trusting = Job(job.ledger, whole_job.request, replace(job.policy, split_across_nodes=True))
         if launched(trusting):
             return Suggestion(key="policy.trusted_network", value="<your network>")
     if job.wants_gpu and fits(varied(device="any"), EVICTING, prospects.on_cpu):
         return Suggestion(key="device", value="any")
     return None
+
+
+def _roomiest_nodes(job: Job) -> frozenset[str]:
+    """Where a changed setting stands the best chance: by one GPU, by all of them, and by RAM."""
+    rooms = {}
+    for books in job.ledger.books:
+        if job.has_files(books) and books.node.engines:
+            gpus = [max(0, account.rooms[EVICTING]) for account, _ in books.gpus]
+            rooms[books.node.name] = (max(gpus, default=0), sum(gpus), books.ram.rooms[EVICTING])
+    if len(rooms) <= 3 * NODES_FOR_A_SUGGESTION:
+        return frozenset(rooms)
+    return frozenset(
+        name
+        for measure in range(3)
+        for name in sorted(rooms, key=lambda name: -rooms[name][measure])[:NODES_FOR_A_SUGGESTION]
+    )
 
 
 def _context_with_offload(job: Job, least: int) -> int | None:

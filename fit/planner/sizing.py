@@ -11,9 +11,9 @@ from fit.request import FitRequest, ModelRules
 from fit.shape import ModelShape
 
 CONTEXT_STEP = 256
-DEFAULT_MIN_CONTEXT = 4096
-DEFAULT_MAX_CONTEXT = 32768
-DEFAULT_ENCODER_CONTEXT = 8192
+DEFAULT_BAND = (4096, 32768)
+DEFAULT_ONE_BATCH_BAND = (512, 2048)
+"""Smaller, because llama.cpp keeps a vocabulary's worth of floats for each token of a batch."""
 GPU_UBATCH = 512
 CPU_UBATCH = 256
 VLLM_OFFLOAD_STEPS = 64
@@ -23,11 +23,14 @@ SIZES_KEPT = 512
 
 def context_band(shape: ModelShape, rules: ModelRules) -> tuple[int, int]:
     """The least and the full context. An end left unset never passes the training context."""
-    default = DEFAULT_ENCODER_CONTEXT if shape.encoder else DEFAULT_MAX_CONTEXT
-    high = rules.context_max or max(
-        min(default, shape.train_context or default), rules.context_min or 0
-    )
-    return min(high, rules.context_min or DEFAULT_MIN_CONTEXT), high
+    low, high = DEFAULT_ONE_BATCH_BAND if _takes_one_batch(shape) else DEFAULT_BAND
+    high = rules.context_max or max(min(high, shape.train_context or high), rules.context_min or 0)
+    return min(high, rules.context_min or low), high
+
+
+def _takes_one_batch(shape: ModelShape) -> bool:
+    """An input to embed or rank can be cut into batches only if a cache carries it to its end."""
+    return shape.encoder and not (shape.pooling == "last" and shape.before[-1].full_layers)
 
 
 class Step(NamedTuple):
@@ -233,7 +236,7 @@ class Sizer:
 
     def _ubatch(self, context: int, frame: Frame) -> int:
         """An encoder's input, and an image's tokens, must each fit in one batch."""
-        if self.shape.encoder:
+        if _takes_one_batch(self.shape):
             return context
         on_gpu = frame.stages and not frame.cpu_devices
         return GPU_UBATCH if on_gpu or self.shape.projector else CPU_UBATCH

@@ -64,8 +64,10 @@ def random_node(rng, name, *, most_gpus=4, most_residents=5, plain=False):
     count = 0 if unified else rng.randint(int(plain), most_gpus)
     sizes = [rng.choice([8, 12, 24, 24, 48, 80]) for _ in range(count)]
     gpus = [(size, rng.choice([0, 0, 0, size * rng.random()])) for size in sizes]
-    ram = rng.choice([16, 32, 64, 256])
-    left = {index: size - foreign for index, (size, foreign) in enumerate(gpus)} | {RAM: ram}
+    ram, others = rng.choice([16, 32, 64, 256]), rng.choice([0, 0, 10])
+    left = {index: size - foreign for index, (size, foreign) in enumerate(gpus)} | {
+        RAM: ram - others
+    }
     residents = [
         random_resident(
             rng, f"{name}{at}", name, list(range(count)) or [RAM], left, twins=not plain
@@ -78,12 +80,15 @@ def random_node(rng, name, *, most_gpus=4, most_residents=5, plain=False):
         lacks = rng.choice(["gpu", "multi_gpu", "multi_node", "layer_offload", "expert_offload"])
         engines = only(Engine.LLAMA_CPP, **{lacks: False}) if rng.random() < 0.2 else None
     limit = ram * 0.8 if rng.random() < 0.2 else None
-    return node(gpus, residents, name=name, ram=ram, limit=limit, unified=unified, engines=engines)
+    return node(
+        gpus, residents, name=name, ram=(ram, others), limit=limit, unified=unified, engines=engines
+    )
 
 
 def random_case(rng):
     snapshot = cluster(*(random_node(rng, name) for name in "abc"[: rng.randint(1, 3)]))
     size = rng.choice(["1b", "8b", "8b", "32b", "70b", "30b-moe"])
+    own = [r.id for r in checker.residents_of(snapshot).values() if r.placement.model == "new"]
     request = ask(
         rng.choice([gguf, gguf, safetensors])(size),
         rng.choice([4096, 16384, (4096, 32768), (2000, 100_000)]),
@@ -91,6 +96,7 @@ def random_case(rng):
         offload=rng.choice(["auto", "auto", "eager", "never"]),
         priority=rng.choice([0, 0, 1]),
         may_evict=rng.random() < 0.9,
+        replaces=rng.choice([None, *own]),
         min_context=rng.choice([0, 0, 3000]),
         waiters=rng.choice([1, 1, 8]),
         requests_per_s=rng.choice([0, 0.1]),
@@ -138,7 +144,11 @@ def test_more_free_memory_never_turns_a_plan_into_a_refusal(rng):
         return replace(pool, free_bytes=pool.free_bytes + gain)
 
     nodes = [
-        replace(each, gpus=tuple(freer(gpu, each.residents) for gpu in each.gpus))
+        replace(
+            each,
+            ram=freer(each.ram, each.residents),
+            gpus=tuple(freer(gpu, each.residents) for gpu in each.gpus),
+        )
         for each in snapshot.nodes
     ]
     after = plan_fit(cluster(*nodes), request, policy)

@@ -216,6 +216,10 @@ def test_an_encoder_takes_its_longest_input_in_one_batch():
     shapes = {LLAMA: replace(gguf("1b")[LLAMA], encoder=True)}
     launch = placed([node()], ask(shapes, 1024)).launch
     assert (launch.ubatch, launch.prompt_cache_bytes) == (1024, 0)
+    assert context_band(shapes[LLAMA], ModelRules()) == (512, 2048)
+
+    by_its_last_token = {LLAMA: replace(shapes[LLAMA], pooling="last")}
+    assert placed([node()], ask(by_its_last_token, 8192)).launch.ubatch == 256
 
 
 def test_measurements_replace_the_estimate_and_the_modelled_times():

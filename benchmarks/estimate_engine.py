@@ -37,7 +37,7 @@ PEAK_CASES = (
     {"context": 768, "slots": 1, "ubatch": 512, "kv_type": "q8_0", "repack": True},
     {"context": 512, "slots": 8, "ubatch": 128, "flash_attn": False},
 )
-PEAK_LAYERS = {"gemma3-12b": 6, "qwen3.5-9b": 4, "llama3.3-70b": 1, "qwen2.5-32b": 1}
+PEAK_LAYERS = {"gemma3-12b": 6, "qwen3.5-9b": 4}
 """Enough to hold one layer of each kind. The others get two."""
 
 

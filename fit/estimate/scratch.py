@@ -35,10 +35,11 @@ def scratch(shape: ModelShape, launch: Launch, cells: int, window_cells: int) ->
     queries, keys = dims.heads * dims.key_length, dims.kv_heads * dims.key_length
     scores = 0 if launch.flash_attn else dims.heads * cells
     experts = dims.experts_used * max(3 * dims.expert_ffn, 2 * dims.width) + dims.width
+    # The last layer feeds forward only the tokens whose output is wanted.
+    feeds_all = shape.layers > 1 or shape.encoder
     widest = max(
         (3 if dims.latent else 2) * queries + 2 * keys + scores,
-        3 * dims.ffn,
-        experts,
+        max(3 * dims.ffn, experts) if feeds_all else 0,
         4 * dims.state_width,
     )
     # A recurrent layer gathers every slot's state, and writes a new one beside it.

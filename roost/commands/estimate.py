@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from fit.estimate import estimate, launch_problem
 from fit.launch import Engine, Footprint, Launch, Usage
 from fit.planner.assembly import SPARE_PER_REPACKED_BYTE
-from fit.planner.sizing import Frame, Sizer
+from fit.planner.sizing import Frame, sizer_for
 from fit.request import FitPolicy, FitRequest
 from fit.shape import ModelShape
 from fit.units import format_size
@@ -106,7 +106,9 @@ def _engine(args: argparse.Namespace, inspection: Inspection) -> Engine:
 
 def _launch(args: argparse.Namespace, spec: ModelSpec, engine: Engine, shape: ModelShape) -> Launch:
     """What the options leave open is chosen as a plan would choose it."""
-    sizer = Sizer(engine, FitRequest(model=spec.source, shapes={engine: shape}, rules=spec.rules))
+    sizer = sizer_for(
+        engine, FitRequest(model=spec.source, shapes={engine: shape}, rules=spec.rules)
+    )
     layers = sizer.all_layers if args.gpu_layers is None else min(args.gpu_layers, sizer.all_layers)
     frame = Frame(1 if layers else 0)
     if problem := sizer.problem(frame):

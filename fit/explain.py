@@ -144,7 +144,8 @@ def _describe_refusal(refusal: Refusal) -> str:
     else:
         need, room = format_size(refusal.need_bytes), format_size(refusal.room_bytes)
         misses = [_describe_miss(miss) for miss in refusal.candidates[:1]]
-        misses += [_describe_miss(m) for m in refusal.candidates[1:] if m.shape == "offload"][:1]
+        fallbacks = [m for m in refusal.candidates[1:] if m.shape in ("offload", "across nodes")]
+        misses += [_describe_miss(miss) for miss in fallbacks[:1]]
         figures = "; ".join(misses) or f"it needs {need}, and there is room for {room}"
         if refusal.kind == "never":
             text = f"{refusal.model} can never fit, even with every other model unloaded"

@@ -5,7 +5,6 @@ import pickle
 from dataclasses import replace
 from math import inf
 
-import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -202,6 +201,41 @@ def test_a_refusal_tells_the_truth_about_its_blockers_and_its_suggestion(rng):
         assert isinstance(followed, Plan) or followed.transient
 
 
+def test_memory_that_another_program_gives_back_never_ends_an_offload_beside_a_pin():
+    def placed(foreign):
+        card = node([(24, foreign)], [resident("pin", {0: 4}, pinned=True)])
+        return isinstance(plan_fit(cluster(card), ask(gguf("8b", "BF16"))), Plan)
+
+    outcomes = [placed(foreign) for foreign in range(20, -1, -1)]
+    assert outcomes == sorted(outcomes)
+    assert outcomes.count(True) > 10
+
+
+def packed_node(rng, gpus, each):
+    """Full cards of small residents, where the greedy choice of victims is often not the best."""
+    residents = []
+    for gpu in range(gpus):
+        shares = [rng.uniform(1, 4) for _ in range(each)]
+        residents += [
+            resident(
+                f"m{gpu}-{at}",
+                {gpu: 23 * share / sum(shares)},
+                idle_s=rng.uniform(0, 300),
+                drain_s=rng.choice([0, 0, 1]),
+            )
+            for at, share in enumerate(shares)
+        ]
+    return node([24] * gpus, residents)
+
+
+@seeded
+@given(dice)
+def test_no_victim_can_be_spared_where_the_search_settles_early(rng):
+    snapshot = cluster(packed_node(rng, rng.randint(2, 3), rng.randint(4, 14)))
+    request = ask(gguf(rng.choice(["32b", "70b"])), rng.choice([4096, (4096, 65536)]))
+    checker.check(snapshot, request, FitPolicy(), plan_fit(snapshot, request))
+
+
 def whole_claims(shape, engine, each, layers_by_gpu):
     launch = Launch(engine=engine, context=4096, gpu_layers=tuple(layers_by_gpu.values()))
     footprint = estimate(shape, launch)
@@ -218,22 +252,35 @@ def test_the_devices_and_victims_are_the_cheapest_that_brute_force_finds(rng):
     shapes = rng.choice([safetensors("3b"), safetensors("8b")])
     nodes = [random_node(rng, n, most_gpus=2, most_residents=3, plain=True) for n in "ab"]
     nodes = nodes if rng.random() < 0.5 else [random_node(rng, "a", most_residents=6, plain=True)]
+    nodes = nodes if rng.random() < 0.7 else [packed_node(rng, 1, 7)]
     snapshot = cluster(*(replace(each, engines=only(engine, multi_gpu=False)) for each in nodes))
     request, policy = ask(shapes, offload="never", waiters=rng.choice([1, 5])), FitPolicy()
     shape, residents = shapes[engine], checker.residents_of(snapshot)
     layers = shape.layers + (engine is Engine.LLAMA_CPP)
     places = [whole_claims(shape, engine, n, {g.key: layers}) for n in nodes for g in n.gpus]
 
-    least_s = inf
+    rooms = checker.rooms_after(snapshot, policy, {})
+
+    def in_the_way(instance, claims):
+        """Only a parked model is stopped merely so that another can park."""
+        victim = residents[instance]
+        pools = checker.claims_of(victim.placement).keys() & claims.keys()
+        return victim.parked or any(claims[pool] > rooms[pool] for pool in pools)
+
+    least_s = least_allowed_s = inf
     for moves in checker.every_set_of_moves(snapshot, request, policy):
         cost_s = checker.moves_cost_s(residents, moves, request, policy)
-        if cost_s < least_s and any(checker.fits(snapshot, policy, moves, c) for c in places):
-            least_s = cost_s
+        for claims in places if cost_s < least_allowed_s else ():
+            if checker.fits(snapshot, policy, moves, claims):
+                least_s = min(least_s, cost_s)
+                if all(in_the_way(instance, claims) for instance in moves):
+                    least_allowed_s = cost_s
 
     outcome = plan_fit(snapshot, request, policy)
     assert isinstance(outcome, Plan) == (least_s < inf)
     if isinstance(outcome, Plan):
-        assert outcome.cost.victims_s + outcome.cost.drain_s == pytest.approx(least_s)
+        cost_s = outcome.cost.victims_s + outcome.cost.drain_s
+        assert least_s - 1e-6 <= cost_s <= least_allowed_s + 1e-6
 
 
 @seeded

@@ -9,7 +9,7 @@ from placement.catalogue import Catalogue
 from placement.errors import RoostError
 
 VERSION = 1
-PRIVATE_KEYS: Any = {"engines": True, "models": {"__all__": {"env", "args"}}}
+PRIVATE_KEYS: Any = {"engines": True, "profiles": True, "models": {"__all__": {"env", "args"}}}
 """They may hold secrets, and no plan depends on them."""
 
 

@@ -13,6 +13,7 @@ COMMANDS = {
     "unload": "finish a model's requests and stop it",
     "apply": "change the catalogue of a running Roost",
     "down": "stop a running Roost",
+    "corpus": "run documents through a profile, and count the valid answers",
     "estimate": "predict the memory of one launch",
     "plan": "show where a model would go and what would move, or why not",
     "simulate": "replay a trace on imagined hardware",

@@ -89,6 +89,9 @@ class Client:
     def complete(self, request: dict[str, Any]) -> bytes:
         return self._fetch("/v1/completions", request, timeout_s=None)
 
+    def chat(self, request: dict[str, Any]) -> dict[str, Any]:
+        return self._call("/v1/chat/completions", request, timeout_s=None)
+
     def _call(
         self, path: str, body: dict[str, Any] | None = None, **options: Any
     ) -> dict[str, Any]:

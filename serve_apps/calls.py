@@ -73,7 +73,10 @@ class Reply(Protocol):
     def streamed(self) -> bool: ...
 
     async def read(self) -> bytes:
-        """What has arrived, waiting for some; empty at a clean end. Raises `Broken`."""
+        """What has arrived, waiting for some; empty at a clean end. Raises `ApiError`.
+
+        A stream comes in whole events, and its end is clean only after its closing event.
+        """
 
     def close(self) -> None: ...
 

@@ -3,32 +3,30 @@
 from functools import cached_property
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from fit.launch import KV_BLOCK_BYTES, VLLM_KV_TYPES, Engine
 from fit.request import Device, FitPolicy, ModelRules, Offload
 from fit.units import GiB, MiB
 from placement.catalogue.names import folded, index_names, near_names
+from placement.catalogue.profiles import Profile
 from placement.catalogue.values import (
     Count,
     Digest,
     LocalPath,
     Name,
     Network,
+    Section,
     Source,
     Timeout,
     Variable,
     one_of,
 )
 from placement.quantities import Duration, Size
-from placement.yaml_file import MisplacedValueError
+from placement.yaml_file import MisplacedValueError, suggest
 
 Task = Literal["auto", "generate", "embed", "rerank"]
 MAX_SLOTS = 1024
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Range(Section):
@@ -162,7 +160,10 @@ class Policy(Section):
 
 class Catalogue(Section):
     models: dict[Name, ModelSpec]
-    engines: dict[Annotated[Engine, one_of(*map(str, Engine))], EngineSettings] = {}
+    profiles: dict[Name, Profile] = Field(default_factory=dict)
+    engines: dict[Annotated[Engine, one_of(*map(str, Engine))], EngineSettings] = Field(
+        default_factory=dict
+    )
     policy: Policy = Field(default_factory=Policy)
 
     def resolve(self, name: str) -> str | None:
@@ -170,8 +171,27 @@ class Catalogue(Section):
         return self._index.get(folded(name))
 
     def near(self, name: str) -> list[str]:
-        """Models to suggest for a name that `resolve` does not know. Never to be served for it."""
-        return near_names(name, self._index)
+        """Names to suggest for one that is not known. Never to be served for it."""
+        return near_names(name, self._index | self._profile_index)
+
+    def resolve_profile(self, name: str) -> str | None:
+        return self._profile_index.get(folded(name))
+
+    def model_of(self, profile: str) -> str:
+        return self._index[folded(self.profiles[profile].model)]
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the profiles."""
+        specs = {name: self.models[self.model_of(name)] for name in self.profiles}
+        return {
+            name: self.profiles[name].digest_with(spec.source, spec.sha256, spec.quantize)
+            for name, spec in specs.items()
+        }
+
+    @cached_property
+    def _profile_index(self) -> dict[str, str]:
+        return {folded(name): name for name in self.profiles}
 
     def _make_index(self) -> dict[str, str]:
         return index_names({name: spec.aliases for name, spec in self.models.items()})
@@ -183,4 +203,19 @@ class Catalogue(Section):
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
         self._make_index()
+        return self
+
+    @model_validator(mode="after")
+    def _profiles_hold(self) -> Self:
+        for name, profile in self.profiles.items():
+            if self.resolve(name) or self.resolve_profile(name) != name:
+                problem = "a model or another profile has this name; rename one of them"
+                raise MisplacedValueError(["profiles", name], problem)
+            if self.resolve(profile.model) is None:
+                problem = f"no model has this name; {suggest(profile.model, self.models)}"
+                raise MisplacedValueError(["profiles", name, "model"], problem)
+        for name, profile in self.profiles.items():
+            if profile.digest not in (None, self.digests[name]):
+                problem = f"the profile has changed; restore it, or pin {self.digests[name]}"
+                raise MisplacedValueError(["profiles", name, "digest"], problem)
         return self

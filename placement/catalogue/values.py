@@ -5,12 +5,16 @@ from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from placement.catalogue.names import check_name
 from placement.catalogue.source import anchored, parse_source
 from placement.quantities import Duration
 from placement.yaml_file import suggest
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 def one_of(*choices: str) -> BeforeValidator:
@@ -25,14 +29,15 @@ def one_of(*choices: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
-def _path(path: Path, info: ValidationInfo) -> Path:
-    return anchored(path, info.context["folder"] if info.context else Path.cwd())
+def located(path: Path | str, info: ValidationInfo) -> Path:
+    """Relative to the file being read."""
+    return anchored(Path(path), info.context["folder"] if info.context else Path.cwd())
 
 
 def _source(source: str, info: ValidationInfo) -> str:
     source = source.strip()
     parsed = parse_source(source)
-    return str(_path(parsed, info)) if isinstance(parsed, Path) else "hf" + source[2:]
+    return str(located(parsed, info)) if isinstance(parsed, Path) else "hf" + source[2:]
 
 
 def _digest(text: str) -> str:
@@ -65,7 +70,7 @@ def _variable(name: str) -> str:
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
 Digest = Annotated[str, AfterValidator(_digest)]
-LocalPath = Annotated[Path, AfterValidator(_path)]
+LocalPath = Annotated[Path, AfterValidator(located)]
 Name = Annotated[str, AfterValidator(check_name)]
 Network = Annotated[str, AfterValidator(_network)]
 Source = Annotated[str, AfterValidator(_source)]

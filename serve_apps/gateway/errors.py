@@ -1,6 +1,8 @@
 """Errors as clients get them: OpenAI's envelope, with a stable code."""
 
+import logging
 import math
+import traceback
 from typing import Any
 
 import msgspec
@@ -12,17 +14,22 @@ STATUSES = {
     "invalid_request": 400,
     "unsupported": 400,
     "context_length_exceeded": 400,
+    "input_too_long": 400,
     "invalid_api_key": 401,
     "forbidden": 403,
     "not_found": 404,
     "model_not_found": 404,
     "pinned": 409,
+    "profile_changed": 412,
     "request_too_large": 413,
+    "output_truncated": 422,
+    "output_invalid": 422,
     "queue_full": 429,
     "internal_error": 500,
     "load_failed": 500,
     "engine_error": 500,
     "engine_failed": 502,
+    "node_lost": 502,
     "does_not_fit": 503,
     "queue_timeout": 503,
     "drain_timeout": 503,
@@ -35,6 +42,15 @@ TYPES = {
     404: "not_found_error",
     429: "rate_limit_error",
 }
+
+logger = logging.getLogger(__name__)
+
+
+def internal_error(error: Exception) -> ApiError:
+    """An exception's text may quote the request, so only its place is logged."""
+    name, place = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    logger.error("A request raised %s at\n%s", name, place)
+    return ApiError("internal_error", f"Roost failed with {name}; its log has the place.")
 
 
 def envelope(error: ApiError, path: str) -> dict[str, Any]:
@@ -56,8 +72,11 @@ def error_response(error: ApiError, path: str) -> web.Response:
 
 def error_event(error: ApiError, path: str) -> bytes:
     """The last event of a stream that broke. Both official clients raise on it."""
-    name = b"event: error\n" if path in ("/v1/messages", "/v1/responses") else b""
-    return name + b"data: " + msgspec.json.encode(envelope(error, path)) + b"\n\n"
+    event = envelope(error, path)
+    if path == "/v1/responses":
+        event |= {"type": "error", "code": error.code, "message": error.message, "param": None}
+    name = b"event: error\n" if "type" in event else b""
+    return name + b"data: " + msgspec.json.encode(event) + b"\n\n"
 
 
 def json_response(content: object, status: int = 200) -> web.Response:

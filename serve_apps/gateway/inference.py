@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +14,21 @@ from aiohttp import web
 from placement.catalogue import Catalogue
 from placement.scheduler.commands import Route
 from serve_apps.calls import OUTPUT_LIMIT_KEYS, ApiError, Call
+from serve_apps.gateway.bodies import decode_object
 from serve_apps.gateway.dispatch import Answer, Dispatcher
-from serve_apps.gateway.errors import error_event
+from serve_apps.gateway.errors import error_event, internal_error
+from serve_apps.gateway.profiles import ProfileUse
 
-EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
+EVENTS = "text/event-stream"
+JSON = "application/json"
+INPUT_KEYS = {
+    "/v1/chat/completions": "messages",
+    "/v1/completions": "prompt",
+    "/v1/responses": "input",
+    "/v1/messages": "messages",
+    "/v1/embeddings": "input",
+    "/v1/rerank": "query",
+}
 
 
 @dataclass(slots=True)
@@ -46,7 +58,10 @@ class Inference:
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         arrived_at, catalogue = time.monotonic(), self._catalogue()
-        call = _call(request.path, await request.read(), catalogue)
+        body = await request.read()
+        asked = decode_object(body)
+        use = ProfileUse.named(catalogue, asked.get("model")) if catalogue.profiles else None
+        call = use.call(request.path, asked) if use else _call(request.path, body, asked, catalogue)
         may_evict = request.headers.get("x-roost-evict", "").lower() != "never"
         outcome = Outcome(call.model, call.path, arrived_at, call.request)
         policy = catalogue.policy
@@ -57,8 +72,10 @@ class Inference:
             try:
                 if answer.reply.streamed:
                     return await _relay(request, answer, outcome, policy.stall_timeout / 2)
-                outcome.code, outcome.tail = "ok", answer.head
-                return web.Response(body=answer.head, headers=_headers(answer, "application/json"))
+                outcome.tail = answer.head
+                response = _whole(answer, use)
+                outcome.code = "ok"
+                return response
             finally:
                 self._dispatcher.finish(answer.route, answer.reply)
         except ApiError as error:
@@ -69,32 +86,26 @@ class Inference:
                 observe(outcome)
 
 
-def decode_object(body: bytes) -> dict[str, Any]:
-    try:
-        decoded = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError("invalid_request", f"The body is not JSON: {error}") from None
-    except RecursionError:
-        raise ApiError("invalid_request", "The body is nested too deeply.") from None
-    if not isinstance(decoded, dict):
-        raise ApiError("invalid_request", "The body must be a JSON object.")
-    return decoded
-
-
 def resolve(catalogue: Catalogue, name: object) -> str:
     if not isinstance(name, str) or not name:
         raise ApiError("invalid_request", "`model` must name a model.", {"param": "model"})
     if (model := catalogue.resolve(name)) is None:
         near = catalogue.near(name)
+        if catalogue.resolve_profile(name):
+            message = f"{name} is a profile. Name the model that it uses."
+            raise ApiError("invalid_request", message, {"param": "model"})
         hint = f"Near matches: {', '.join(near)}." if near else "/v1/models lists the models."
         message = f"There is no model named {name[:200]!r}. {hint}"
         raise ApiError("model_not_found", message, {"param": "model", "near_matches": near})
     return model
 
 
-def _call(path: str, body: bytes, catalogue: Catalogue) -> Call:
-    request = decode_object(body)
-    call = Call(path, resolve(catalogue, request.get("model")), body, request)
+def _call(path: str, body: bytes, request: dict[str, Any], catalogue: Catalogue) -> Call:
+    """A request that lacks its input is refused here, where it costs no load and no eviction."""
+    model = resolve(catalogue, request.get("model"))
+    if request.get(key := INPUT_KEYS[path]) is None:
+        raise ApiError("invalid_request", f"{path} needs `{key}`.", {"param": key})
+    call = Call(path, model, body.removeprefix(BOM_UTF8), request)
     if (limit := catalogue.models[call.model].max_tokens) and call.output_tokens is None:
         request[OUTPUT_LIMIT_KEYS[path][0]] = limit
         call.body = msgspec.json.encode(request)
@@ -120,33 +131,38 @@ def _headers(answer: Answer, content_type: str) -> dict[str, str]:
     return {"Content-Type": content_type, "x-roost-placement": placement_header(answer.route)}
 
 
+def _whole(answer: Answer, use: ProfileUse | None) -> web.Response:
+    if use is None:
+        return web.Response(body=answer.head, headers=_headers(answer, JSON))
+    headers = _headers(answer, EVENTS if use.streamed else JSON)
+    headers["x-roost-profile"] = f"{quote(use.name)}@{use.digest}"
+    return web.Response(body=use.accept(answer.head), headers=headers)
+
+
 async def _relay(
     request: web.Request, answer: Answer, outcome: Outcome, write_timeout_s: float
 ) -> web.StreamResponse:
-    """Pass on whole events only, so that an error event can always follow cleanly."""
-    response = web.StreamResponse(headers=_headers(answer, "text/event-stream"))
+    """Reads on only as the client does, so a slow one holds back its engine and fills no memory."""
+    response = web.StreamResponse(headers=_headers(answer, EVENTS))
     response.headers["Cache-Control"] = "no-cache"
-    chunk, held, previous = answer.head, b"", b""
+    chunk, last, previous = answer.head, b"", b""
     try:
         await response.prepare(request)
-        try:
-            while chunk:
-                chunk, held = held + chunk, b""
-                if not chunk.endswith(EVENT_ENDS):
-                    cut = max(
-                        chunk.rfind(end) + len(end) if end in chunk else 0 for end in EVENT_ENDS
-                    )
-                    chunk, held = chunk[:cut], chunk[cut:]
-                async with asyncio.timeout(write_timeout_s):
-                    await response.write(chunk)
-                outcome.tail, previous = previous + chunk, chunk
-                outcome.events += chunk.count(b"\n\n")
+        while chunk:
+            async with asyncio.timeout(write_timeout_s):
+                await response.write(chunk)
+            outcome.tail, previous = previous + chunk, chunk
+            outcome.events += chunk.count(b"\n\n")
+            try:
                 chunk = await answer.reply.read()
+            except Exception as raised:
+                error = raised if isinstance(raised, ApiError) else internal_error(raised)
+                outcome.code, last = error.code, error_event(error, request.path)
+                break
+        else:
             outcome.code = "ok"
-        except ApiError as error:
-            outcome.code, held = error.code, error_event(error, request.path)
         async with asyncio.timeout(write_timeout_s):
-            await response.write_eof(held)
+            await response.write_eof(last)
     except (TimeoutError, ConnectionError):
         if request.transport:
             request.transport.abort()

@@ -1,25 +1,26 @@
 """The HTTP server: its routes, who may call each, and its limits."""
 
 import logging
-import traceback
 from collections.abc import Awaitable, Callable, Iterable
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from fit.units import MiB, format_size
 from serve_apps.calls import OUTPUT_LIMIT_KEYS, ApiError
 from serve_apps.gateway.access import Keys, Need
-from serve_apps.gateway.errors import error_response
+from serve_apps.gateway.errors import error_response, internal_error
 from serve_apps.gateway.inference import Inference
 from serve_apps.gateway.operations import Operations
 
 MAX_BODY_BYTES = 32 * MiB
+MAX_HEADERS = 128
+MAX_HEADER_BYTES = 8190
 BACKLOG = 2048
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Endpoint = tuple[str, str, Need, Handler]
 
-logger = logging.getLogger(__name__)
 # The server's own messages quote malformed requests, which may hold a prompt.
 silent = logging.Logger("silent", logging.CRITICAL + 1)
 
@@ -44,7 +45,13 @@ async def listen(routes: Iterable[Endpoint], keys: Keys, host: str, port: int) -
     for method, path, need, handler in (*routes, ("*", "/{path:.*}", Need.USE, _no_route)):
         app.router.add_route(method, path, _guarded(handler, keys, need))
     runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, logger=silent, shutdown_timeout=0.2
+        app,
+        handler_cancellation=True,
+        access_log=None,
+        logger=silent,
+        shutdown_timeout=0.2,
+        max_headers=MAX_HEADERS,
+        max_field_size=MAX_HEADER_BYTES,
     )
     await runner.setup()
     await web.TCPSite(runner, host, port, backlog=BACKLOG).start()
@@ -63,12 +70,11 @@ def _guarded(handler: Handler, keys: Keys, need: Need) -> Handler:
             return error_response(ApiError("request_too_large", message), request.path)
         except ApiError as error:
             return error_response(error, request.path)
+        except (web.RequestPayloadError, HttpProcessingError):
+            message = "The body cannot be read: check its Content-Encoding and its chunks."
+            return error_response(ApiError("invalid_request", message), request.path)
         except Exception as error:
-            # An exception's text may quote the request, so only its place is logged.
-            place = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("A request raised %s at\n%s", type(error).__name__, place)
-            message = f"Roost failed with {type(error).__name__}; its log has the place."
-            return error_response(ApiError("internal_error", message), request.path)
+            return error_response(internal_error(error), request.path)
 
     return handle
 

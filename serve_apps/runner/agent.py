@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from fit.plan import Placement
+from fit.units import format_duration
 from placement import orders
 from placement.catalogue import Catalogue
 from placement.errors import ModelError, RoostError
@@ -18,14 +19,16 @@ from placement.mail import ToController
 from placement.node import commands as do
 from placement.node import events as on
 from placement.node.machine import Node
-from placement.probes import Prober, Sample
+from placement.probes import Prober
 from placement.reports import COMING
 from placement.scheduler.commands import Route
 from placement.scheduler.events import NodeReported
 from serve_apps.calls import ApiError, Broken, Call, Missed
 from serve_apps.engines import EngineFailed, EngineHost, EngineOrder, Unsupported, discover
-from serve_apps.runner.exchange import Exchange, Served
+from serve_apps.runner.exchange import Exchange
 from serve_apps.runner.library import Library
+from serve_apps.runner.sampling import Sampler
+from serve_apps.runner.served import Served
 from serve_apps.tasks import Tasks
 
 TEMPLATE_TOKENS = 256
@@ -42,13 +45,14 @@ class Agent:
         ram_limit_bytes: int | None,
         run_dir: Path,
         log_dir: Path,
+        ram_reserve_share: float = 0.0,
     ) -> None:
         engines = discover(catalogue.engines)
         self._send = send
-        self._prober = Prober(ram_limit_bytes)
+        self._sampler = Sampler(Prober(ram_limit_bytes, reserve_share=ram_reserve_share))
         self._host = EngineHost(catalogue.engines, run_dir, log_dir)
         self._library = Library(name, catalogue, engines, send)
-        self.node = Node(name, time.time_ns(), engines, catalogue.policy, self._prober.sample({}))
+        self.node = Node(name, time.time_ns(), engines, catalogue.policy, self._sampler.latest)
         self._served: dict[str, Served] = {}
         self._unwanted: set[str] = set()
         """Instances that were to be killed before their process came to be."""
@@ -114,8 +118,21 @@ class Agent:
             raise
         return exchange
 
-    def _ended(self, instance: str, number: int, prefill_s: float) -> None:
-        del self._exchanges[number]
+    def _ended(self, instance: str, number: int, exchange: Exchange) -> None:
+        if exchange.linger_s and exchange.served.process.shared_pool:
+            self._tasks.spawn(self._linger(instance, number, exchange))
+        else:
+            self._release(instance, number)
+
+    async def _linger(self, instance: str, number: int, exchange: Exchange) -> None:
+        """An abandoned request keeps its tokens in the pool until the engine has noticed."""
+        try:
+            await exchange.served.idle(exchange.linger_s)
+        finally:
+            self._release(instance, number)
+
+    def _release(self, instance: str, number: int) -> None:
+        prefill_s = self._exchanges.pop(number).prefill_s
         self._step(on.RequestEnded(instance=instance, request=number, prefill_s=prefill_s))
 
     def _step(self, event: on.NodeEvent) -> None:
@@ -125,11 +142,10 @@ class Agent:
             self._do(command)
 
     async def _sampled(self, event: Callable[..., on.NodeEvent]) -> None:
-        """Step with an event and a later sample, taken in a thread as the driver may be slow."""
+        """Step with an event and a later sample."""
         async with self._sampling:
             groups = {instance: served.process.pid for instance, served in self._served.items()}
-            sample: Sample = await asyncio.to_thread(self._prober.sample, groups)
-            self._step(event(sample=sample))
+            self._step(event(sample=await self._sampler.sample(groups)))
 
     def _do(self, command: do.NodeCommand) -> None:
         spawn = self._tasks.spawn
@@ -143,7 +159,7 @@ class Agent:
                 message = f"The queue of {exchange.call.model} is full."
                 exchange.decide(ApiError("queue_full", message, retry_after_s=1.0))
             case do.Abort():
-                self._exchanges[command.request].cause = Broken(command.code, command.message)
+                self._exchanges[command.request].abort(Broken(command.code, command.message))
             case do.CountPrompt():
                 spawn(self._count(command.instance, command.request))
             case do.SendReport():
@@ -193,11 +209,27 @@ class Agent:
 
     async def _beat(self) -> None:
         while True:
+            due = time.monotonic() + self.node.tick_s
             await asyncio.sleep(self.node.tick_s)
+            # An engine is not to blame for a time in which this process did not listen.
+            overslept = time.monotonic() - due > self.node.policy.stall_timeout / 4
             for instance, served in self._served.items():
-                if served in self._busy and not served.polling:
-                    self._tasks.spawn(self._poll(instance, served))
+                self._watch(instance, served, overslept)
             self._tasks.spawn(self.report())
+
+    def _watch(self, instance: str, served: Served, overslept: bool) -> None:
+        """Progress is bytes relayed, or the engine's own word, which covers a long prefill."""
+        busy, timeout_s = served in self._busy, self.node.policy.stall_timeout
+        if served.frozen_s(busy or overslept) > timeout_s - 2 * self.node.tick_s:
+            message = f"the engine's process was suspended for {format_duration(timeout_s)}"
+            failure = Failure(cause=Cause.STALLED, message=message)
+            self._step(on.EngineFaulted(instance=instance, failure=failure))
+        produced, served.produced = served.produced, False
+        if busy and (produced or overslept):
+            self._step(on.EngineProgressed(instance=instance, stage="decode" if produced else ""))
+        if busy and not served.polling:
+            served.polling = True
+            self._tasks.spawn(self._poll(instance, served))
 
     async def _tick_after(self, delay_s: float) -> None:
         await asyncio.sleep(delay_s)
@@ -205,30 +237,43 @@ class Agent:
         await self.report()
 
     async def _poll(self, instance: str, served: Served) -> None:
-        """Progress is bytes relayed, or the engine's own word, which covers a long prefill."""
-        chunks, counter = served.last_progress
-        if served.chunks != chunks:
-            self._step(on.EngineProgressed(instance=instance, stage="decode"))
-        chunks, served.polling = served.chunks, True
+        running = self.node.instances[instance].requests.running if served in self._busy else {}
+        asked = {number: self._exchanges[number] for number in running}
         try:
             progress = await served.process.progress()
         finally:
             served.polling = False
-        served.last_progress = (chunks, progress.counter if progress else counter)
-        if progress and progress.counter != counter:
-            self._step(
-                on.EngineProgressed(
-                    instance=instance,
-                    stage=progress.stage,
-                    done_tokens=progress.done_tokens,
-                    total_tokens=progress.total_tokens,
-                )
+        if progress is None or progress.counter == served.counter:
+            return
+        served.counter, total_tokens = progress.counter, progress.total_tokens
+        if progress.stage == "decode":
+            for exchange in asked.values():
+                exchange.decoding = True
+        elif progress.stage == "prefill" and total_tokens is None:
+            total_tokens = self._prefill_tokens(instance, asked)
+        self._step(
+            on.EngineProgressed(
+                instance=instance,
+                stage=progress.stage,
+                done_tokens=progress.done_tokens,
+                total_tokens=total_tokens and max(total_tokens, progress.done_tokens or 0),
             )
+        )
+
+    def _prefill_tokens(self, instance: str, running: dict[int, Exchange]) -> int | None:
+        """The length of the prompts being read. Only a prefill that a poll meets is counted."""
+        reading = {number: each for number, each in running.items() if not each.decoding}
+        for number, exchange in reading.items():
+            if not exchange.counted:
+                self._tasks.spawn(self._count(instance, number))
+        return sum(exchange.prompt_tokens or 0 for exchange in reading.values()) or None
 
     async def _count(self, instance: str, number: int) -> None:
-        if exchange := self._exchanges.get(number):
+        if (exchange := self._exchanges.get(number)) and not exchange.counted:
+            exchange.counted = True
             tokens = await exchange.served.process.count_tokens(exchange.call.path, exchange.body)
             if tokens is not None:
+                exchange.prompt_tokens = tokens
                 self._step(
                     on.PromptCounted(instance=instance, request=number, prompt_tokens=tokens)
                 )

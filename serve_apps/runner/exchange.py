@@ -7,98 +7,139 @@ from collections.abc import Callable
 import aiohttp
 
 from serve_apps.calls import ApiError, Broken, Call, Missed
-from serve_apps.engines import EngineProcess
+from serve_apps.runner.events import Events
 from serve_apps.runner.refusals import engine_error
+from serve_apps.runner.served import Served
 
 HEADERS = {"Content-Type": "application/json"}
-KEEP_ALIVE_S = 2.0
-"""Under the 5 s after which the engines close an idle connection."""
-
-
-class Served:
-    """A running engine, and the connections to it."""
-
-    def __init__(self, process: EngineProcess) -> None:
-        self.process = process
-        self.chunks = 0
-        self.last_progress: tuple[int, float | None] = (0, None)
-        self.polling = False
-        self.session = aiohttp.ClientSession(
-            "http://localhost",
-            connector=aiohttp.UnixConnector(
-                str(process.socket), limit=0, keepalive_timeout=KEEP_ALIVE_S
-            ),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
-        )
+PING = b":\n\n"
+"""llama.cpp sends this every 30 s, even while its core hangs."""
+DIAGNOSIS_S = 0.25
+"""How long a broken connection waits for its engine's exit, which has the cause."""
+NOTICE_S = 1.25
+"""llama.cpp looks for a lost client once a second, and whenever it has a token to send."""
+NOTICE_IN_STREAM_S = 0.1
 
 
 class Exchange:
     streamed = False
 
     def __init__(
-        self, served: Served, call: Call, body: bytes, ended: Callable[[float], None]
+        self, served: Served, call: Call, body: bytes, ended: Callable[["Exchange"], None]
     ) -> None:
         self.served = served
         self.call = call
         self.body = body
-        self.admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.cause: ApiError | None = None
-        """Why the runner ended it, which says more than the broken connection does."""
-        self._ended: Callable[[float], None] | None = ended
+        self.prefill_s = 0.0
+        """From admission to the first bytes of its answer; 0 until then."""
+        self.decoding = False
+        self.prompt_tokens: int | None = None
+        self.counted = False
+        self.linger_s = 0.0
+        """How long the engine may go on with it if it is closed now."""
+        self._admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._ended: Callable[[Exchange], None] | None = ended
+        self._began = 0.0
+        self._asking: asyncio.Timeout | None = None
         self._response: aiohttp.ClientResponse | None = None
-        self._prefill_s = 0.0
+        self._events = Events(call.path)
+        self._cause: ApiError | None = None
 
     def decide(self, refusal: Exception | None) -> None:
-        if self.admitted.done():
+        if self._admitted.done():
             return
         if refusal is None:
-            self.admitted.set_result(None)
+            self._admitted.set_result(None)
         else:
-            self.admitted.set_exception(refusal)
+            self._admitted.set_exception(refusal)
+
+    def abort(self, cause: ApiError) -> None:
+        """End it at once: an engine that is stuck in its driver keeps its sockets when killed."""
+        self._cause, self.linger_s = cause, 0.0
+        if self._asking:
+            self._asking.reschedule(0)
+        elif self._response and not self._response.content.is_eof():
+            self._response.content.set_exception(aiohttp.ClientConnectionError())
 
     async def start(self) -> None:
-        await self.admitted
-        began = time.monotonic()
+        await self._admitted
+        if self._cause:
+            raise self._cause
+        self._began, self.linger_s = time.monotonic(), NOTICE_S
         try:
-            self._response = await self.served.session.post(
-                self.call.path, data=self.body, headers=HEADERS, allow_redirects=False
-            )
-            if self._response.status != 200:
-                raise await self._refusal(self._response)
+            try:
+                async with asyncio.timeout(None) as self._asking:
+                    response = self._response = await self.served.session.post(
+                        self.call.path, data=self.body, headers=HEADERS, allow_redirects=False
+                    )
+                    if response.status != 200:
+                        raise await self._refusal(response)
+            finally:
+                self._asking = None
         except aiohttp.ClientConnectorError as error:
+            self.linger_s = 0.0
             raise Missed from error
-        except aiohttp.ClientError as error:
-            raise self._failure() from error
-        self.streamed = self._response.headers.get("Content-Type", "").startswith("text/event-")
-        self._prefill_s = time.monotonic() - began
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise await self._failure() from error
+        self.streamed = response.headers.get("Content-Type", "").startswith("text/event-")
+        if not self.streamed:
+            self.linger_s = 0.0
 
     async def read(self) -> bytes:
         assert self._response is not None
-        try:
-            chunk = await self._response.content.readany()
-        except aiohttp.ClientError as error:
-            raise self._failure() from error
-        self.served.chunks += 1
-        return chunk
+        events = self._events
+        while events.error is None:
+            try:
+                chunk = await self._response.content.readany()
+            except aiohttp.ClientError as error:
+                if events.finished:
+                    return b""
+                raise await self._failure() from error
+            if not chunk:
+                self.linger_s = 0.0
+                if self.streamed and not events.finished:
+                    raise await self._failure()
+                return chunk
+            if chunk != PING:
+                self.served.produced = True
+                if not self.prefill_s:
+                    self._first_bytes()
+            if not self.streamed or (chunk := events.feed(chunk)):
+                return chunk
+        self.linger_s = 0.0
+        raise await self._with_length(events.error)
 
     def close(self) -> None:
         if self._response is not None:
             self._response.release()
         if ended := self._ended:
             self._ended = None
-            ended(self._prefill_s)
+            ended(self)
+
+    def _first_bytes(self) -> None:
+        self.prefill_s, self.decoding = time.monotonic() - self._began, True
+        self.linger_s = min(self.linger_s, NOTICE_IN_STREAM_S)
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> ApiError:
+        self.linger_s = 0.0
+        error = engine_error(self.call.path, response.status, await response.read())
+        return await self._with_length(error)
+
+    async def _with_length(self, error: ApiError) -> ApiError:
         """A prompt that is too long comes with its length, which sizes a larger instance."""
-        error = engine_error(response.status, await response.read())
         if error.code == "context_length_exceeded" and "n_prompt_tokens" not in error.details:
             tokens = await self.served.process.count_tokens(self.call.path, self.body)
             error.details = {**error.details, "n_prompt_tokens": tokens}
         return error
 
-    def _failure(self) -> ApiError:
-        return self.cause or Broken(
-            "engine_failed", f"{self.call.model}: its engine ended abruptly"
-        )
+    async def _failure(self) -> ApiError:
+        self.linger_s = 0.0
+        if self._cause:
+            return self._cause
+        try:
+            async with asyncio.timeout(DIAGNOSIS_S):
+                failure = await self.served.process.exited()
+            message = f"{failure.message} {failure.advice}".strip()
+        except TimeoutError:
+            message = "its engine ended the answer early"
+        return self._cause or Broken("engine_failed", f"{self.call.model}: {message}")

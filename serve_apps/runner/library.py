@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 
@@ -18,6 +19,7 @@ from serve_apps.engines.registry import verify_binary
 
 SURVEYED_MODELS = 64
 """The scheduler asks for the rest when they are first wanted."""
+FETCHES = 4
 
 
 class Library:
@@ -34,6 +36,8 @@ class Library:
         self._send = send
         self._told: dict[str, ModelInspected] = {}
         self._reading: set[tuple[str, Engine | None]] = set()
+        self._fetchers = ThreadPoolExecutor(FETCHES, "fetch")
+        """Apart from the loop's threads, which every start needs."""
 
     async def survey(self) -> None:
         """Read the models ahead of time, so that no first request waits for a header."""
@@ -50,7 +54,9 @@ class Library:
             return
         self._reading.add((name, fetch_for))
         try:
-            self._tell(name, spec, await asyncio.to_thread(self._read, name, spec, fetch_for))
+            loop, threads = asyncio.get_running_loop(), self._fetchers if fetch_for else None
+            found = await loop.run_in_executor(threads, self._read, name, spec, fetch_for)
+            self._tell(name, spec, found)
         finally:
             self._reading.remove((name, fetch_for))
 
@@ -91,6 +97,8 @@ class Library:
             inspection = store.inspect(spec)
         except RoostError as error:
             return f"{name}: {error}"
+        except Exception as error:  # One model's files must not stop the node's orders.
+            return f"{name}: its files cannot be read: {type(error).__name__}: {error}"
         unusable = dict(inspection.unusable)
         for engine in inspection.shapes:
             try:

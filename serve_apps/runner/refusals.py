@@ -1,24 +1,47 @@
 """Engines' errors, each in its own dialect, under Roost's codes."""
 
+import re
+from typing import Any
+
 import msgspec
 
-from serve_apps.calls import ApiError
+from serve_apps.calls import ApiError, Broken
+
+_TOO_LONG = re.compile(r"maximum context length|is too large to process|context_length_exceeded")
+_LACKING = re.compile(r"(?:is|are) not supported|does not support|[Uu]nsupported ")
+_MALFORMED = re.compile(r"\[json\.exception\.|Jinja Exception|Failed to load image")
+"""llama.cpp gives status 500 for these faults of the request."""
+_POOL_FULL = "Context size has been exceeded"
 
 
-def engine_error(status: int, body: bytes) -> ApiError:
-    """The engine's message and figures are kept."""
-    try:
-        error = msgspec.json.decode(body)["error"]
-        message = str(error["message"])
-    except (msgspec.DecodeError, KeyError, TypeError):
-        error, message = {}, f"The engine answered with status {status}."
+def engine_error(path: str, status: int | None, body: bytes) -> ApiError:
+    """From a reply, or with no status from an event. The engine's message and figures are kept."""
+    error = _innermost(body)
+    if status is None:
+        status = code if isinstance(code := error.get("code"), int) else 500
+    message = str(error.get("message") or f"The engine answered with status {status}.")
     details = {k: v for k, v in error.items() if k not in ("message", "type", "code")}
     if (
         error.get("type") == "exceed_context_size_error"
         or error.get("code") == "context_length_exceeded"
-        or "maximum context length" in message
+        or _TOO_LONG.search(message)
     ):
         return ApiError("context_length_exceeded", message, details)
-    if status in (404, 501):
+    if status == 404:
+        return ApiError("unsupported", f"The engine does not answer {path}: {message}", details)
+    if status == 501 or _LACKING.search(message):
         return ApiError("unsupported", message, details)
-    return ApiError("invalid_request" if status < 500 else "engine_error", message, details)
+    if status < 500 or _MALFORMED.search(message):
+        return ApiError("invalid_request", message, details)
+    return (Broken if _POOL_FULL in message else ApiError)("engine_error", message, details)
+
+
+def _innermost(body: bytes) -> dict[str, Any]:
+    try:
+        error = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return {}
+    for key in ("response", "error"):
+        if isinstance(error, dict) and key in error:
+            error = error[key]
+    return error if isinstance(error, dict) else {"message": error}

@@ -1,0 +1,48 @@
+"""Profiles: named, frozen uses of a model."""
+
+import json
+from hashlib import sha256
+from pathlib import PurePath
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+
+from placement.catalogue.json_schemas import checked_schema, read_schema
+from placement.catalogue.values import Count, Digest, Name, Section, located
+
+DIGEST_VERSION = 1
+
+
+def _inline(value: object, info: ValidationInfo) -> object:
+    return read_schema(located(value, info)) if isinstance(value, str) else value
+
+
+class Sampling(Section):
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Count | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+
+
+class Profile(Section):
+    model: Name
+    system: str = ""
+    json_schema: (
+        Annotated[dict[str, Any], AfterValidator(checked_schema), BeforeValidator(_inline)] | None
+    ) = None
+    sampling: Sampling = Field(default_factory=Sampling)
+    max_tokens: Count
+    max_input_chars: Count
+    digest: Digest | None = None
+
+    def digest_with(self, source: str, pinned: str | None, quantize: str | None) -> str:
+        """Covers all that shapes an answer, and nothing that differs between machines.
+
+        The schema's keys keep their order, because a model writes the fields in that order.
+        """
+        weights = pinned or (source if source.startswith("hf://") else PurePath(source).name)
+        frozen = self.model_dump(exclude={"model", "digest"}, exclude_none=True)
+        return sha256(json.dumps([DIGEST_VERSION, weights, quantize, frozen]).encode()).hexdigest()

@@ -1,0 +1,48 @@
+"""This node's place among the others, for instances that are split across nodes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from ipaddress import ip_address, ip_network
+
+from fit.launch import Engine
+from fit.plan import Placement
+from fit.snapshot import Abilities
+from placement.errors import RoostError
+from placement.mail import Address
+from serve_apps.engines.interface import Wiring
+
+
+@dataclass(frozen=True, slots=True)
+class Network:
+    host: str
+    addresses: Mapping[str, Address]
+    """Of the other nodes, as the controller last told them."""
+
+    def trusted(self, trusted_network: str | None) -> bool:
+        try:
+            return bool(trusted_network) and ip_address(self.host) in ip_network(trusted_network or "")
+        except ValueError:  # Ray knows this node by a name, which could resolve to anything.
+            return False
+
+    def wiring(self, node: str, placement: Placement, peers: tuple[str, ...]) -> Wiring:
+        nodes = [part.node for part in placement.parts]
+        first = (self.host, 0) if nodes[0] == node else self.addresses.get(nodes[0])
+        if first is None:
+            raise RoostError(f"{nodes[0]}, which was to run its first part, is lost")
+        return Wiring(rank=nodes.index(node), host=self.host, first_host=first[0], peers=peers)
+
+
+def permitted(
+    engines: Mapping[Engine, Abilities], network: Network | None, trusted_network: str | None
+) -> dict[Engine, Abilities]:
+    """Neither engine authenticates a split's traffic, so a node elsewhere takes part in none."""
+    trusted = network is not None and network.trusted(trusted_network)
+    return {
+        engine: replace(abilities, multi_node=abilities.multi_node and trusted)
+        for engine, abilities in engines.items()
+    }
+
+
+def needs_files(node: str, placement: Placement) -> bool:
+    """llama.cpp's later parts get their weights from the first."""
+    return placement.parts[0].node == node or placement.launch.engine is Engine.VLLM

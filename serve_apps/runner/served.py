@@ -1,0 +1,59 @@
+"""A running engine as the runner sees it: its connections, and its signs of life."""
+
+import asyncio
+import contextlib
+import time
+
+import aiohttp
+import psutil
+
+from placement.probes.family import Family
+from serve_apps.engines import EngineProcess
+
+KEEP_ALIVE_S = 2.0
+"""Under the 5 s after which the engines close an idle connection."""
+IDLE_POLL_S = 0.025
+
+
+class Served:
+    def __init__(self, process: EngineProcess) -> None:
+        self.process = process
+        self.produced = False
+        """It has sent output since it was last polled."""
+        self.counter: float | None = None
+        self.polling = False
+        self.session = aiohttp.ClientSession(
+            "http://localhost",
+            connector=aiohttp.UnixConnector(
+                str(process.socket), limit=0, keepalive_timeout=KEEP_ALIVE_S
+            ),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+        )
+        self._family = Family(process.pid)
+        self._running_at = time.monotonic()
+
+    def frozen_s(self, busy: bool) -> float:
+        """How long one of its processes has been suspended, as far as each call has seen.
+
+        A busy engine is judged by its progress instead, and may be suspended to share the cores.
+        """
+        now = time.monotonic()
+        if busy or not any(map(_suspended, self._family.members())):
+            self._running_at = now
+        return now - self._running_at
+
+    async def idle(self, timeout_s: float) -> None:
+        """Wait until it works on no request, or until the time is up."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while (progress := await self.process.progress()) and progress.stage:  # noqa: ASYNC110
+                    await asyncio.sleep(IDLE_POLL_S)
+
+
+def _suspended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False

@@ -43,7 +43,8 @@ def _memory(answer: Json) -> Iterator[str]:
     marks = dict(zip(models, cycle(_LETTERS))) | {answer["model"]: NEWCOMER}
     for pool in pools:
         name = f" ({pool['name']})" if pool["name"] else ""
-        yield f"{place([pool])}{name}, {format_size(pool['total'])}"
+        cap = f", of which models may use {format_size(pool['usable'])}" if _capped(pool) else ""
+        yield f"{place([pool])}{name}, {format_size(pool['total'])}{cap}"
         if pool["usable"] is None:
             yield "  free memory unknown"
         elif pool["after"] is None:
@@ -61,6 +62,12 @@ def _memory(answer: Json) -> Iterator[str]:
         yield from textwrap.wrap("  ".join(legend), TEXT_WIDTH)
 
 
+def _capped(pool: Json) -> bool:
+    """A limit holds most of it back, so its bar shows only the models' share."""
+    usable = pool["usable"]
+    return bool(usable) and 2 * usable < pool["total"] - pool["other_programs"]
+
+
 def _bar(label: str, pool: Json, shares: Sequence[Json], marks: Mapping[str, str]) -> str:
     used = sum(share["bytes"] for share in shares)
     room = max(0, pool["usable"] - used)
@@ -72,7 +79,9 @@ def _bar(label: str, pool: Json, shares: Sequence[Json], marks: Mapping[str, str
         for share in shares
     ]
     held_back = max(0, pool["total"] - pool["other_programs"] - used - room)
-    segments += [(FREE, room), (HELD_BACK, held_back), (OTHER_PROGRAMS, pool["other_programs"])]
+    segments.append((FREE, room))
+    if not _capped(pool):
+        segments += [(HELD_BACK, held_back), (OTHER_PROGRAMS, pool["other_programs"])]
     whole = max(1, sum(size for _, size in segments))
     bar, so_far = "", 0
     for mark, size in segments:

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from fit import RAM, Engine, FitPolicy, Part, Plan, plan_fit
+from fit import RAM, Engine, FitPolicy, Part, Plan, as_json, plan_fit
 from fit.estimate import estimate
 from fit.room import room_bytes
 from fit.units import GiB
+from roost.plan_text import render
 from tests.planner.checker import check
 from tests.support.clusters import ask, cluster, gguf, gpu_need, node, resident, safetensors
 
@@ -74,6 +75,13 @@ def test_a_parked_instance_is_woken_and_needs_only_what_it_gave_back():
 
     plan = outcome_of([node([], [parked, neighbour], limit=9.9)], ask(LLAMA))
     assert (plan.wakes, moves(plan)) == ("new", [("neighbour", "stop")])
+
+
+def test_under_a_ram_cap_the_bars_show_the_models_share_alone():
+    snapshot = cluster(node([], [resident("old", {RAM: 4})], ram=512, limit=8))
+    text = render(as_json(plan_fit(snapshot, ask(LLAMA)), snapshot))
+    assert "512.00 GiB, of which models may use 8.00 GiB" in text
+    assert f"before [{'A' * 20}{'.' * 20}]" in text
 
 
 def test_a_parked_instance_too_small_for_the_prompt_gives_way_to_a_new_one():

@@ -1,5 +1,6 @@
 """`plan_fit`: every launch shape on every node, with its victims, compared by one cost."""
 
+import gc
 from dataclasses import replace
 
 from fit.plan import Plan, Refusal
@@ -14,6 +15,7 @@ from fit.snapshot import Snapshot
 
 __all__ = ["already_running", "context_band", "plan_fit"]
 
+LARGE_CLUSTER_NODES = 50
 _DEFAULT_POLICY = FitPolicy()
 
 
@@ -21,6 +23,18 @@ def plan_fit(
     snapshot: Snapshot, request: FitRequest, policy: FitPolicy = _DEFAULT_POLICY
 ) -> Plan | Refusal:
     """The cheapest way to one more ready instance. The order of the input does not matter."""
+    if len(snapshot.nodes) < LARGE_CLUSTER_NODES or not gc.isenabled():
+        return _plan(snapshot, request, policy)
+    # A large ledger would outlive several collections and set off full ones, doubling the time.
+    gc.disable()
+    try:
+        return _plan(snapshot, request, policy)
+    finally:
+        gc.enable()
+        gc.collect(0)
+
+
+def _plan(snapshot: Snapshot, request: FitRequest, policy: FitPolicy) -> Plan | Refusal:
     job = Job(Ledger(snapshot, request, policy), request, policy)
     offers = search(job, EVICTING)
     if patient := _worth_waiting_for(job, offers[0] if offers else None):

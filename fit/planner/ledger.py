@@ -31,6 +31,18 @@ IMMOVABLE_S: Final = 1e9
 class Holder:
     """One instance, with its memory on every node that it spans."""
 
+    __slots__ = (
+        "books",
+        "frees",
+        "hold",
+        "model",
+        "outlook",
+        "park_s",
+        "resident",
+        "rough_s",
+        "stop_s",
+    )
+
     def __init__(
         self, books: "Books", resident: Resident, request: FitRequest, policy: FitPolicy
     ) -> None:

@@ -1,5 +1,6 @@
 """Parking, waking, replacing, and who may be moved."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -137,6 +138,17 @@ def test_a_resident_on_two_nodes_is_one_victim_and_frees_both():
     policy = FitPolicy(split_across_nodes=True)
     plan = outcome_of(nodes, ask(gguf("70b"), offload="never"), policy)
     assert (len(plan.placement.parts), moves(plan)) == (2, [("wide", "stop")])
+
+
+def test_among_a_hundred_nodes_the_one_cheap_victim_is_found():
+    def full(number):
+        name, rate = f"n{number}", 0 if number == 73 else 0.1
+        return node([24], [resident(name, {0: 23}, node=name, requests_per_s=rate)], name=name)
+
+    assert moves(outcome_of([full(number) for number in range(100)], ask(LLAMA))) == [
+        ("n73", "stop")
+    ]
+    assert gc.isenabled()
 
 
 def test_thousands_of_residents_in_one_pool_still_give_the_fewest_victims():

@@ -12,7 +12,7 @@ from placement.catalogue import EngineSettings, ModelSpec
 from placement.failures import Cause, Failure
 from serve_apps.engines.group import ProcessGroup
 from serve_apps.engines.guard import Guard
-from serve_apps.engines.interface import EngineFailed, EngineOrder
+from serve_apps.engines.interface import EngineFailed, EngineOrder, PartOrder
 from serve_apps.engines.process import GuardedProcess
 
 
@@ -33,7 +33,7 @@ class Site:
         path.unlink(missing_ok=True)
         return path
 
-    def log_path(self, order: EngineOrder) -> Path:
+    def log_path(self, order: PartOrder) -> Path:
         name = re.sub(r"[^\w.-]", "_", order.instance, flags=re.ASCII)
         return self.log_dir / f"engine-{name[-150:]}.log"
 

@@ -13,7 +13,7 @@ from placement.probes.host import usable_cores
 from placement.store.records import ModelFiles
 from serve_apps.engines.adapter import Site
 from serve_apps.engines.cores import Shares, Turns
-from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess
+from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess, PartOrder
 from serve_apps.engines.llama_server.adapter import LlamaServerAdapter
 from serve_apps.engines.llama_server.spare import SPARE_BYTES
 from serve_apps.engines.log import prune_logs
@@ -35,7 +35,7 @@ class EngineHost:
         self._adapters = adapters(settings)
         llama = self._adapters[Engine.LLAMA_CPP]
         assert isinstance(llama, LlamaServerAdapter)
-        self._spare = llama.spare
+        self._llama, self._spare = llama, llama.spare
         self.spare_bytes = SPARE_BYTES if llama.embedded else 0
         """The most RAM that the spare launcher holds; 0 if there can be none."""
         self._shares = Shares(self._site.cores)
@@ -44,7 +44,7 @@ class EngineHost:
         self._busy: Sequence[EngineProcess] = ()
         self._page_cache = PageCache()
 
-    async def start(self, order: EngineOrder) -> EngineProcess:
+    async def start(self, order: PartOrder) -> EngineProcess:
         """Return once the process exists. Raises `EngineFailed`."""
         self._count_loading(+1)
         try:
@@ -52,8 +52,9 @@ class EngineHost:
         except BaseException:
             self._count_loading(-1)
             raise
-        # The engine reads its tokenizer before it asks for any weights.
-        self.prefetch(order.files)
+        if isinstance(order, EngineOrder):
+            # The engine reads its tokenizer before it asks for any weights.
+            self.prefetch(order.files)
         process.settled.add_done_callback(lambda _: self._settle(process))
         process.group.ended.add_done_callback(lambda _: prune_logs(self._site.log_dir))
         return process
@@ -83,7 +84,7 @@ class EngineHost:
         self._page_cache.close()
         await self._site.close()
 
-    async def _start(self, order: EngineOrder) -> GuardedProcess:
+    async def _start(self, order: PartOrder) -> GuardedProcess:
         engine = order.placement.launch.engine
         adapter = self._adapters[engine]
         try:
@@ -98,14 +99,17 @@ class EngineHost:
                 raise EngineFailed(
                     Failure(cause=Cause.BAD_FILE, message=str(error), advice=advice)
                 ) from error
-        return await adapter.start(order, self._site)
+        if isinstance(order, EngineOrder):
+            return await adapter.start(order, self._site)
+        return await self._llama.lend(order, self._site)
 
     def _settle(self, process: GuardedProcess) -> None:
         self._count_loading(-1)
-        launch = process.order.placement.launch
+        order = process.order
+        launch = order.placement.launch
         maps_weights = launch.engine is not Engine.VLLM and not (launch.gpu_layers or launch.repack)
-        if maps_weights and not process.group.ended.done():
-            self._page_cache.gather(_paths(process.order.files))
+        if maps_weights and isinstance(order, EngineOrder) and not process.group.ended.done():
+            self._page_cache.gather(_paths(order.files))
 
     def _count_loading(self, change: int) -> None:
         self._loading += change

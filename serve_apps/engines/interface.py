@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fit.plan import Placement
+from fit.plan import Part, Placement
 from placement.catalogue import ModelSpec
 from placement.errors import RoostError
 from placement.failures import Failure
@@ -23,11 +23,40 @@ class Unsupported(RoostError):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class EngineOrder:
+class Wiring:
+    """How one part of a split instance reaches the others."""
+
+    rank: int
+    """Its place among the placement's parts."""
+    host: str
+    """This node's address on the trusted network."""
+    first_host: str
+    peers: tuple[str, ...] = ()
+    """For the first part: the later parts' addresses, in order."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PartOrder:
+    """Enough for a part that reads no files."""
+
     instance: str
     spec: ModelSpec
-    files: ModelFiles
     placement: Placement
+    wiring: Wiring | None = None
+    """None unless the instance is split across nodes."""
+
+    @property
+    def rank(self) -> int:
+        return self.wiring.rank if self.wiring else 0
+
+    @property
+    def part(self) -> Part:
+        return self.placement.parts[self.rank]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineOrder(PartOrder):
+    files: ModelFiles
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,6 +83,8 @@ class EngineProcess(ABC):
     """Requests that together overflow the context fail each other, so the runner budgets them."""
     concurrency: int
     """How many requests it may be given at once."""
+    address = ""
+    """For a later part of a split instance: where the first part reaches it."""
 
     @abstractmethod
     async def loaded(self) -> None:

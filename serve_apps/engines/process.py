@@ -8,7 +8,7 @@ from typing import Any
 from placement.failures import Cause, Failure
 from serve_apps.engines.diagnosis import SIGNS, Sign, diagnose
 from serve_apps.engines.group import ProcessGroup
-from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess
+from serve_apps.engines.interface import EngineFailed, EngineProcess, PartOrder
 from serve_apps.engines.log import EngineLog
 
 
@@ -22,7 +22,7 @@ class GuardedProcess(EngineProcess):
     fixed_threads = False
     """It ignores `use_threads`, so it is paused while others have their turn on the cores."""
 
-    def __init__(self, order: EngineOrder, group: ProcessGroup, socket: Path, log: Path) -> None:
+    def __init__(self, order: PartOrder, group: ProcessGroup, socket: Path, log: Path) -> None:
         self.order = order
         self.group = group
         self.pid = group.pid

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import ctypes
 import mmap
 import os
@@ -12,11 +13,14 @@ import psutil
 import pytest
 
 from fit.launch import Engine
+from fit.units import MiB
 from placement.catalogue import EngineSettings
 from serve_apps.engines import discover
 from serve_apps.engines.cores import FreeCores, Shares, divide
 from tests.support.engines import load, order_for, post, running_host
 from tests.support.llama_server_shim import write_program
+
+MADV_COLLAPSE = 25
 
 
 def launchers():
@@ -123,6 +127,36 @@ async def test_prefetch_brings_a_whole_file_into_the_page_cache(tmp_path, tiny):
     async with running_host(tmp_path) as host:
         host.prefetch(order.files)
         await until(lambda: resident_bytes() >= tiny.stat().st_size)
+
+
+async def test_weights_cached_in_small_pages_move_to_huge_ones_only_when_quiet(
+    host, tiny, tmp_path
+):
+    def copy_in_small_pages(name):
+        with (tmp_path / name).open("wb", buffering=0) as file:
+            for start in range(0, len(data), 4096):
+                file.write(data[start : start + 4096])
+            os.fsync(file.fileno())
+        return tmp_path / name
+
+    def in_huge_pages(path, advice=None):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+            with contextlib.suppress(OSError):
+                mapped.madvise(advice or mmap.MADV_NORMAL, 0, 2 * MiB)
+            assert mapped[0]
+            entry = Path("/proc/self/smaps").read_text().rpartition(str(path))[2]
+            return int(entry.split("FilePmdMapped:")[1].split()[0]) > 0
+
+    data = tiny.read_bytes()
+    model = copy_in_small_pages("model.gguf")
+    if in_huge_pages(model) or not in_huge_pages(copy_in_small_pages("trial"), MADV_COLLAPSE):
+        pytest.skip("this kernel or file system cannot gather a file's pages")
+    host.share_cores([await load(host, order_for(tiny))])
+    await load(host, order_for(model))
+    await asyncio.sleep(0.1)
+    assert not in_huge_pages(model)
+    host.share_cores([])
+    await until(lambda: in_huge_pages(model))
 
 
 def test_discovery_runs_a_binary_once_for_each_version_of_it(tmp_path):

@@ -1,6 +1,6 @@
 import json
 import os
-from dataclasses import replace
+from collections import defaultdict
 
 import pytest
 
@@ -13,6 +13,21 @@ from tests.engines.contract import CAPITAL, EngineCase, EngineContract
 from tests.support.engines import CHAT, chat, load, order_for, post, request, text_of
 from tests.support.llama_server_shim import write_shim
 from tests.support.models import minilm_gguf, reranker_gguf, smol_gguf
+
+TOOLS_TEMPLATE = """\
+{% if tools %}<|im_start|>system
+Tools: {{ tools | tojson }}<|im_end|>
+{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content or "" }}{% for call in message.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+WEATHER_CALL = {
+    "id": "1",
+    "type": "function",
+    "function": {"name": "weather", "arguments": '{"city": "Paris"}'},
+}
 
 
 def binary_case(binary):
@@ -115,16 +130,31 @@ async def test_a_draft_model_is_used_and_survives_parking(host):
         await engine.wake()
 
 
-async def test_tool_calls_and_the_other_chat_routes_work(host):
-    order = order_for(smol_gguf(), prompt_cache_bytes=16 * MiB)
-    spec = order.spec.model_copy(update={"args": {"chat-template": "chatml"}})
-    engine = await load(host, replace(order, spec=spec))
+async def test_the_other_chat_routes_answer_and_count_their_tokens(host):
+    engine = await load(host, order_for(smol_gguf()))
     anthropic = chat(CAPITAL)
     responses = {"input": CAPITAL, "max_output_tokens": 8, "temperature": 0}
     for route, body in (("/v1/messages", anthropic), ("/v1/responses", responses)):
         reply = await post(engine, route, body)
         assert "Paris" in json.dumps(reply)
         assert await engine.count_tokens(route, json.dumps(body).encode()) > 8
+
+
+async def test_a_template_with_tools_gives_tool_calls(host, tmp_path):
+    template = tmp_path / "tools.jinja"
+    template.write_text(TOOLS_TEMPLATE)
+    spec = {"args": {"chat-template-file": str(template)}}
+    engine = await load(host, order_for(smol_gguf(), spec=spec))
+    city = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
+    body = chat("Weather in Paris?", 48, tools=tools, tool_choice="required")
+    # The model was never taught to call tools, so it is steered towards beginning a call.
+    body["messages"][:0] = 2 * [
+        *body["messages"],
+        {"role": "assistant", "content": "", "tool_calls": [WEATHER_CALL]},
+    ]
+    call = (await post(engine, CHAT, body))["choices"][0]["message"]["tool_calls"][0]["function"]
+    assert (call["name"], json.loads(call["arguments"])) == ("weather", {"city": "Paris"})
 
 
 async def test_a_small_prompt_cache_does_not_cost_a_conversation_its_slot(host, tiny):
@@ -149,6 +179,24 @@ def test_media_is_taken_as_data_and_never_fetched(part):
     refuse_remote_media(chat([text, data]))
     with pytest.raises(Unsupported, match="base64"):
         refuse_remote_media(chat([text, {"type": "tool_result", "content": [part]}]))
+
+
+@pytest.mark.parametrize("task", ["generate", "embed"])
+async def test_more_slots_than_a_step_has_tokens_still_load(host, tiny, task):
+    engine = await load(host, order_for(tiny, slots=64, ubatch=32, spec={"task": task}))
+    route = {"generate": "/v1/completions", "embed": "/v1/embeddings"}[task]
+    reply = await post(engine, route, {"prompt": [5, 6], "input": [5, 6], "max_tokens": 1})
+    assert reply["usage"]["prompt_tokens"] == 2
+
+
+async def test_t7_one_long_batch_shows_progress_by_the_cpu_that_it_uses(host):
+    engine = await load(host, order_for(smol_gguf(), ubatch=2048))
+    counters = defaultdict(set)
+    async with request(engine, CHAT, chat("word " * 1900, stream=True, return_progress=True)):
+        while max(map(len, counters.values()), default=0) < 3:
+            if progress := await engine.progress():
+                assert progress.stage == "prefill"
+                counters[progress.done_tokens].add(progress.counter)
 
 
 async def test_t7_a_prefill_reports_its_tokens_before_any_reply(host):

@@ -32,9 +32,7 @@ def obey(engine: Obedient) -> None:
     for line in sys.stdin.buffer:
         command, _, argument = line.strip().partition(b" ")
         if command == b"threads":
-            engine.use_threads(
-                *map(int, argument.split()[: engine.use_threads.__code__.co_argcount - 1])
-            )
+            engine.use_threads(*map(int, argument.split()))
             continue
         if command == b"load":
             engine.load(json.loads(argument))

@@ -15,10 +15,17 @@ from serve_apps.engines.adapter import Adapter, Site
 from serve_apps.engines.builds import remembered_output
 from serve_apps.engines.commands import launcher_command
 from serve_apps.engines.environment import engine_environment
-from serve_apps.engines.interface import EngineFailed, EngineOrder
+from serve_apps.engines.interface import EngineFailed, EngineOrder, PartOrder
 from serve_apps.engines.llama_server.command import server_arguments
 from serve_apps.engines.llama_server.embedded import EmbeddedServer
 from serve_apps.engines.llama_server.options import thread_limit, user_arguments
+from serve_apps.engines.llama_server.rpc import (
+    RPC_ENVIRONMENT,
+    RPC_PROGRAM,
+    RpcServer,
+    free_port,
+    rpc_arguments,
+)
 from serve_apps.engines.llama_server.server import LlamaServer
 from serve_apps.engines.llama_server.spare import Spare
 
@@ -58,6 +65,17 @@ class LlamaServerAdapter(Adapter):
     def embedded(self) -> bool:
         return self.settings.binary is None and self._program is not None
 
+    @property
+    def _lender(self) -> Path | None:
+        """The wheel has no RPC backend."""
+        binary = self.settings.binary
+        beside = (
+            (path.with_name(RPC_PROGRAM) for path in (binary.absolute(), binary.resolve()))
+            if binary
+            else ()
+        )
+        return next((path for path in beside if path.is_file()), None)
+
     def abilities(self) -> Abilities | None:
         if self._program is None or not self._program.is_file():
             return None
@@ -76,6 +94,7 @@ class LlamaServerAdapter(Adapter):
             layer_offload=gpu,
             expert_offload=gpu,
             multi_gpu=gpu,
+            multi_node=self._lender is not None and "--rpc" in (self._output("--help") or ""),
             parks_on_cpu=self.embedded,
         )
 
@@ -89,6 +108,7 @@ class LlamaServerAdapter(Adapter):
         arguments = server_arguments(order, socket, threads)
         env = self._environment(order.placement.parts[0].gpus) | order.spec.env
         if not self.embedded:
+            env |= RPC_ENVIRONMENT if order.wiring else {}
             group = await site.spawn([*self._command(), *arguments], env)
             return LlamaServer(order, group, socket, log, threads)
         # Libraries read their environment as they are loaded, which the spare has done.
@@ -97,6 +117,19 @@ class LlamaServerAdapter(Adapter):
         server = EmbeddedServer(order, group, socket, log, threads)
         server.load(arguments, threads)
         return server
+
+    async def lend(self, order: PartOrder, site: Site) -> RpcServer:
+        """Start a later part of a split instance. Raises `EngineFailed`."""
+        if self._lender is None or order.wiring is None:
+            advice = "Build it with -DGGML_RPC=ON, and put it beside llama-server."
+            message = f"{RPC_PROGRAM} is not installed."
+            raise EngineFailed(Failure(cause=Cause.MISSING_ENGINE, message=message, advice=advice))
+        host, threads = order.wiring.host, thread_limit(order.spec.args) or site.cores
+        port = free_port(host)
+        command = [str(self._lender), *rpc_arguments(order.part, host, port, threads)]
+        env = self._environment(order.part.gpus) | RPC_ENVIRONMENT | order.spec.env
+        group = await site.spawn(command, env)
+        return RpcServer(order, group, site.new_socket(), site.log_path(order), f"{host}:{port}")
 
     def _check_machine(self) -> None:
         if self._program is None:

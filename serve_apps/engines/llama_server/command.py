@@ -18,13 +18,16 @@ def server_arguments(order: EngineOrder, socket: Path, threads: int) -> list[str
     # Progress, cancellation and new requests all wait for the end of a batch. Only a pipeline
     # of several devices gains from a batch of several steps.
     batch = launch.ubatch * (4 if len(launch.gpu_layers) > 1 else 1)
+    # llama.cpp aborts unless a batch has room for a token from each slot.
+    batch = max(batch, launch.slots)
+    slots = launch.slots if task_of(order) == "generate" else min(launch.slots, launch.ubatch)
     values = {
         "model": order.files.path.absolute(),
         # A comma would make two names.
         "alias": order.placement.model.replace(",", "_"),
         "host": socket,
         "ctx-size": launch.context,
-        "parallel": launch.slots,
+        "parallel": slots,
         "cache-type-k": launch.kv_type,
         "cache-type-v": launch.kv_type,
         "flash-attn": "on" if launch.flash_attn else "off",
@@ -63,12 +66,20 @@ def _devices(order: EngineOrder) -> list[str]:
     if not launch.gpu_layers:
         return ["--device", "none"]
     return [
-        *("--device", ",".join(f"CUDA{index}" for index in range(len(launch.gpu_layers)))),
+        # First, because it is what makes the names of the other nodes' devices known.
+        *(("--rpc", ",".join(order.wiring.peers)) if order.wiring else ()),
+        *("--device", ",".join(_device_names(order))),
         *("--gpu-layers", str(sum(launch.gpu_layers))),
         *("--split-mode", "layer", "--tensor-split", ",".join(map(str, launch.gpu_layers))),
         *(("--n-cpu-moe", str(launch.cpu_moe)) if launch.cpu_moe else ()),
         *("--verbosity", str(_PLACEMENT_VERBOSITY)),
     ]
+
+
+def _device_names(order: EngineOrder) -> list[str]:
+    count = len(order.placement.launch.gpu_layers)
+    here = len(order.part.gpus) if order.wiring else count
+    return [*(f"CUDA{n}" for n in range(here)), *(f"RPC{n}" for n in range(count - here))]
 
 
 def _companions(order: EngineOrder) -> list[str]:
@@ -81,7 +92,7 @@ def _companions(order: EngineOrder) -> list[str]:
     if files.draft:
         words += ["--model-draft", str(files.draft.absolute())]
         words += ["--cache-type-k-draft", launch.kv_type, "--cache-type-v-draft", launch.kv_type]
-        words += ["--device-draft", "CUDA0" if launch.gpu_layers else "none"]
+        words += ["--device-draft", _device_names(order)[0] if launch.gpu_layers else "none"]
         words += ["--gpu-layers-draft", "all"] if launch.gpu_layers else []
         if "--spec-type" not in user_arguments(order.spec.args):
             words += ["--spec-type", "draft-simple"]

@@ -13,6 +13,7 @@ from placement.failures import Cause
 from serve_apps.engines.diagnosis import DRIVER_ADVICE, SIGNS, Sign
 from serve_apps.engines.group import ProcessGroup
 from serve_apps.engines.interface import EngineOrder, Progress
+from serve_apps.engines.llama_server.rpc import LOST_PART
 from serve_apps.engines.media import refuse_remote_media
 from serve_apps.engines.process import GuardedProcess
 from serve_apps.engines.tasks import refuse_other_task
@@ -25,6 +26,8 @@ _COUNTERS = {
 _COUNT_TIMEOUT_S = 30.0
 _SLOWEST_PREFILL_S = 2.0
 """For each token. A batch that takes longer is a hang, however busy the CPU is."""
+_LEAST_WORK = 0.03
+"""The part of a core below which an engine may only be answering questions about its progress."""
 _NO_GPU = (
     Sign(
         Cause.MISPLACED,
@@ -50,6 +53,7 @@ _NO_GPU = (
 class LlamaServer(GuardedProcess):
     """It cannot park: only a process itself can unmap pages and leave them in the page cache."""
 
+    order: EngineOrder
     shared_pool = True
     fixed_threads = True
 
@@ -58,14 +62,16 @@ class LlamaServer(GuardedProcess):
     ) -> None:
         launch = order.placement.launch
         # A CUDA build that was shown no GPU also reports that CUDA did not start.
-        self.signs = (*_NO_GPU, *SIGNS) if launch.gpu_layers else SIGNS
+        self.signs = (*_NO_GPU, *SIGNS) if launch.gpu_layers and not launch.cpu_devices else SIGNS
+        if order.wiring:
+            self.signs = (LOST_PART, *self.signs)
         super().__init__(order, group, socket, log)
         self.concurrency = launch.slots
         if launch.cpu_moe or sum(launch.gpu_layers) <= order.files.shape.layers:
             self.max_threads = threads
         self._offloaded: tuple[int, int] | None = None
         self._batch: tuple[int, float] = (-1, 0.0)
-        self._cpu_s = 0.0
+        self._cpu = (time.monotonic(), 0.0)
 
     def saw(self, line: str) -> None:
         self._check_placement(line)
@@ -134,8 +140,11 @@ class LlamaServer(GuardedProcess):
         now = time.monotonic()
         if work != self._batch[0]:
             self._batch = (work, now + self.order.placement.launch.ubatch * _SLOWEST_PREFILL_S)
+            self._cpu = (now, self._cpu[1])
         if self.max_threads and now < self._batch[1]:
             with contextlib.suppress(psutil.Error):
-                # In whole seconds, or answering these very questions would look like work.
-                self._cpu_s = int(psutil.Process(self.pid).cpu_times().user)
-        return self._cpu_s
+                cpu_s = psutil.Process(self.pid).cpu_times().user
+                since, before_s = self._cpu
+                if cpu_s - before_s > _LEAST_WORK * max(1.0, now - since):
+                    self._cpu = (now, cpu_s)
+        return self._cpu[1]

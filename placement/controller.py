@@ -5,22 +5,29 @@ Nodes call in and wait for their mail, so the controller holds no handle and can
 
 import asyncio
 import contextlib
+import pickle
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray.experimental import internal_kv
 
-from fit import plan_fit
+from fit import already_running, plan_fit
 from fit.explain import as_json
 from fit.snapshot import Snapshot
+from placement import orders
 from placement.catalogue import Catalogue
 from placement.errors import ModelError
-from placement.mail import POLL_S, Edition, Follow, ToController, ToNode
+from placement.mail import POLL_S, Address, Edition, Follow, Peer, ToController, ToNode
 from placement.measurements import load_measurements, save_measurements
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
+from placement.scheduler.growth import ASK_EVERY_S, RELEASE_AFTER_S
 from placement.scheduler.inspecting import fit_request
 from placement.scheduler.machine import TICK_S, Scheduler
 from placement.scheduler.status import status
@@ -29,13 +36,30 @@ TAKEOVER_S = 2.0
 """Time for the nodes to report to a restarted controller, before it plans."""
 SAVE_TICKS = 5
 MAILBOX_LIMIT = 100_000
+CONSOLE_LIMIT = 1000
 INSPECTION_WAIT_S = 30.0
+ASK_LAPSES_S = 3 * ASK_EVERY_S
+EDITION_KEY = b"roost-edition"
+"""In Ray's own store, which lasts as long as the cluster: the catalogue that was last applied."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Wishes:
+    """What the controller wants of whoever keeps the fleet."""
+
+    stop: bool
+    nodes: frozenset[str]
+    """Those that are in service."""
+    asks: tuple[do.AskForNode, ...]
+    empty: tuple[str, ...]
+    """Nodes that may go."""
+    refused: bool
+    """A model was refused since the last call, which a node that is resting might have served."""
 
 
 class Mailbox:
-    def __init__(self, session: int) -> None:
-        self.session = session
-        self._letters: deque[Any] = deque(maxlen=MAILBOX_LIMIT)
+    def __init__(self, limit: int = MAILBOX_LIMIT) -> None:
+        self._letters: deque[Any] = deque(maxlen=limit)
         self._filled = asyncio.Event()
 
     def put(self, letter: Any) -> None:
@@ -52,34 +76,57 @@ class Mailbox:
         return letters
 
 
+class Line:
+    """The controller's end of one node's link."""
+
+    def __init__(self, session: int, address: Address | None) -> None:
+        self.session = session
+        self.address = address
+        self.mailbox = Mailbox()
+        self.told: dict[str, Address] = {}
+        """The addresses of other nodes that it has been given."""
+        self.used_at = -inf
+        """When its gateway last had a request."""
+        self.dismissed = False
+        """Its runner is being removed, and must not bring the node back meanwhile."""
+
+
 class Controller:
     def __init__(self, catalogue: Catalogue, home: Path) -> None:
-        restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        context = ray.get_runtime_context()
+        restarted, self._id = context.was_current_actor_reconstructed, context.get_actor_id()
         self._edition = Edition(0, catalogue)
+        if restarted and (stored := internal_kv._internal_kv_get(EDITION_KEY)):
+            author, edition = pickle.loads(stored)
+            if author == self._id:
+                self._edition = edition
         self._measurements_path = home / "measurements.json"
         self._scheduler = Scheduler(
-            catalogue,
+            self._edition.catalogue,
             epoch=time.time_ns(),
             measurements=load_measurements(self._measurements_path),
             plan_from=time.monotonic() + TAKEOVER_S * restarted,
         )
         self._cluster = self._scheduler.cluster
-        self._mailboxes: dict[str, Mailbox] = {}
+        self._lines: dict[str, Line] = {}
         self._followers: defaultdict[str, set[str]] = defaultdict(set)
-        self._console = Mailbox(0)
+        self._console = Mailbox(CONSOLE_LIMIT)
+        self._asks: dict[str, tuple[float, do.AskForNode]] = {}
+        self._empty: set[str] = set()
+        self._refused = False
+        self._in_service: frozenset[str] = frozenset()
         self._alarm_at = float("inf")
-        self._stopping = False
+        self._stopping = asyncio.Event()
         self._beat = asyncio.get_event_loop().create_task(self._tick_forever())
 
-    async def attach(self, node: str, edition: Edition | None) -> tuple[int, Edition]:
+    async def attach(self, node: str, address: Address | None) -> tuple[int, Edition]:
         """Open a node's mailbox. Returns its session number and the catalogue."""
-        if edition and edition.number > self._edition.number:
-            self._issue(edition)
-        mailbox = self._mailboxes[node] = Mailbox(self._cluster.unique_number())
-        return mailbox.session, self._edition
+        line = self._lines[node] = Line(self._cluster.unique_number(), address)
+        return line.session, self._edition
 
-    async def send(self, node: str, letters: list[ToController]) -> None:
-        if node not in self._mailboxes:
+    async def send(self, node: str, session: int, letters: list[ToController]) -> None:
+        line = self._lines.get(node)
+        if line is None or line.session != session or line.dismissed:
             return
         for letter in letters:
             if isinstance(letter, Follow):
@@ -89,14 +136,47 @@ class Controller:
                 self._follow(node, (letter.model,))
             self._step(letter)
 
-    async def receive(self, node: str, session: int) -> list[ToNode] | None:
-        """Wait for a node's mail. None if the node must attach again."""
-        mailbox = self._mailboxes.get(node)
-        return await mailbox.take(POLL_S) if mailbox and mailbox.session == session else None
+    async def receive(self, node: str, session: int, idle_s: float) -> list[ToNode] | None:
+        """Wait for a node's mail. None if the node must attach again.
+
+        `idle_s` is how long its gateway has had no request.
+        """
+        line = self._lines.get(node)
+        if line is None or line.session != session:
+            return None
+        line.used_at = time.monotonic() - idle_s
+        return await line.mailbox.take(POLL_S)
 
     async def news(self, timeout_s: float) -> tuple[list[str], bool]:
         """For whoever started Roost: the latest decisions, and whether to stop."""
-        return [line for line in await self._console.take(timeout_s) if line], self._stopping
+        lines = [line for line in await self._console.take(timeout_s) if line]
+        return lines, self._stopping.is_set()
+
+    async def wishes(self, can_grow: bool, timeout_s: float) -> Wishes:
+        """Answers after `timeout_s`, or as soon as it is told to stop."""
+        self._cluster.can_grow = can_grow
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._stopping.wait(), timeout_s)
+        now, nodes = time.monotonic(), frozenset(self._cluster.nodes)
+        if nodes - self._in_service:  # It may be the one that was asked for.
+            self._asks.clear()
+        self._in_service = nodes
+        self._asks = {name: ask for name, ask in self._asks.items() if now - ask[0] < ASK_LAPSES_S}
+        empty, self._empty = self._empty, set()
+        refused, self._refused = self._refused, False
+        return Wishes(
+            stop=self._stopping.is_set(),
+            nodes=nodes,
+            asks=tuple(ask for _, ask in self._asks.values()),
+            empty=tuple(sorted(empty)),
+            refused=refused,
+        )
+
+    async def note(self, message: str) -> None:
+        """Add to the decisions that status and the console show."""
+        self._cluster.now = time.monotonic()
+        self._cluster.note("", message)
+        self._console.put(message)
 
     async def status(self) -> dict[str, Any]:
         return status(self._cluster, time.monotonic())
@@ -116,10 +196,9 @@ class Controller:
         snapshot = await self.snapshot()
         if model is None or (request := fit_request(cluster, model)) is None:
             return ModelError((model and model.problem) or f"No node has read {name} yet.")
-        outcome = as_json(
-            plan_fit(snapshot, request, cluster.policy.fit), snapshot, cluster.policy.fit
-        )
-        return outcome | {"ready_instances": len(model.routes)}
+        policy = cluster.policy.fit
+        outcome = already_running(snapshot, name) or plan_fit(snapshot, request, policy)
+        return as_json(outcome, snapshot, policy) | {"ready_instances": len(model.routes)}
 
     async def unload(self, name: str, timeout_s: float) -> bool:
         """False if its requests are still draining after `timeout_s`."""
@@ -132,7 +211,12 @@ class Controller:
 
     async def apply(self, catalogue: Catalogue) -> dict[str, list[str]]:
         old, new = self._edition.catalogue.models, catalogue.models
-        self._issue(Edition(self._edition.number + 1, catalogue))
+        edition = Edition(self._edition.number + 1, catalogue)
+        internal_kv._internal_kv_put(EDITION_KEY, pickle.dumps((self._id, edition)))
+        self._edition = edition
+        for node in self._lines:
+            self._post(node, edition)
+        self._step(on.CatalogueChanged(catalogue=catalogue))
         return {
             "added": sorted(new.keys() - old.keys()),
             "removed": sorted(old.keys() - new.keys()),
@@ -140,46 +224,79 @@ class Controller:
         }
 
     async def forget(self, node: str) -> None:
-        self._mailboxes.pop(node, None)
+        if line := self._lines.get(node):
+            line.dismissed = True
+            asyncio.get_running_loop().call_later(6 * POLL_S, self._hang_up, node, line)
         self._step(on.NodeLeft(node=node))
 
+    async def release(self, node: str) -> bool:
+        """Forget a node, unless it has a use: an instance, or clients that come in by it."""
+        line, ledger = self._lines.get(node), self._cluster.nodes.get(node)
+        if line is None or ledger is None or ledger.instances or self._cluster.waiting:
+            return False
+        if time.monotonic() - line.used_at < RELEASE_AFTER_S:
+            return False
+        await self.forget(node)
+        return True
+
     async def stop(self) -> None:
-        self._stopping = True
+        self._stopping.set()
         self._save()
         self._console.put("")
 
     def _follow(self, node: str, models: tuple[str, ...]) -> None:
         for name in models:
             self._followers[name].add(node)
-            model = self._cluster.models.get(name)
-            self._post(node, do.PublishRoutes(model=name, routes=model.routes if model else ()))
+            # After a restart, a gateway's routes may lead to nodes that have yet to report.
+            if (model := self._cluster.models.get(name)) and model.routes:
+                letter = do.PublishRoutes(model=name, routes=model.routes)
+                self._post(node, letter, (route.node for route in model.routes))
 
-    def _issue(self, edition: Edition) -> None:
-        self._edition = edition
-        for mailbox in self._mailboxes.values():
-            mailbox.put(edition)
-        self._step(on.CatalogueChanged(catalogue=edition.catalogue))
+    def _hang_up(self, node: str, line: Line) -> None:
+        if self._lines.get(node) is line:
+            del self._lines[node]
+            for followers in self._followers.values():
+                followers.discard(node)
 
     def _step(self, event: on.SchedulerEvent) -> None:
         now = time.monotonic()
         for command in self._scheduler.step(now, event):
             match command:
                 case do.SendOrder():
-                    self._post(command.node, command.order)
-                case do.Grant() | do.Deny():
+                    action = command.order.action
+                    parts = action.placement.parts if isinstance(action, orders.Start) else ()
+                    self._post(command.node, command.order, (part.node for part in parts))
+                case do.Grant():
+                    self._post(command.waiter[0], command, (r.node for r in command.routes))
+                case do.Deny():
+                    self._refused |= command.denial.code in ("does_not_fit", "load_failed")
                     self._post(command.waiter[0], command)
                 case do.PublishRoutes():
                     for node in self._followers.get(command.model, ()):
-                        self._post(node, command)
+                        self._post(node, command, (route.node for route in command.routes))
+                case do.ForgetNode():
+                    for line in self._lines.values():
+                        if line.told.pop(command.node, None):
+                            line.mailbox.put(Peer(command.node, None))
+                case do.AskForNode():
+                    self._asks[command.model] = (now, command)
+                case do.ReleaseNode():
+                    self._empty.add(command.node)
                 case do.Decision():
                     self._console.put(command.message)
                 case do.SetAlarm() if command.at < self._alarm_at:
                     self._alarm_at = command.at
                     asyncio.get_running_loop().call_later(command.at - now + 0.001, self._ring)
 
-    def _post(self, node: str, letter: ToNode) -> None:
-        if mailbox := self._mailboxes.get(node):
-            mailbox.put(letter)
+    def _post(self, node: str, letter: ToNode, naming: Iterable[str] = ()) -> None:
+        if (line := self._lines.get(node)) is None:
+            return
+        for name in naming:
+            address = other.address if (other := self._lines.get(name)) else None
+            if address and name != node and line.told.get(name) != address:
+                line.told[name] = address
+                line.mailbox.put(Peer(name, address))
+        line.mailbox.put(letter)
 
     def _ring(self) -> None:
         self._alarm_at = float("inf")

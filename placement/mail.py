@@ -10,10 +10,13 @@ from placement.scheduler.events import SchedulerEvent
 POLL_S = 10.0
 """The longest that a node's call waits for mail."""
 
+Address = tuple[str, int]
+"""Where a node's runner takes other gateways' requests."""
+
 
 @dataclass(frozen=True, slots=True)
 class Edition:
-    """The catalogue, numbered. Nodes keep it, so that a restarted controller gets it back."""
+    """The catalogue, numbered."""
 
     number: int
     catalogue: Catalogue
@@ -26,5 +29,14 @@ class Follow:
     models: tuple[str, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """Comes before the first route or order that names another node."""
+
+    node: str
+    address: Address | None
+    """None once the node is lost: the streams that it had begun will never end."""
+
+
 ToController = SchedulerEvent | Follow
-ToNode = Order | Grant | Deny | PublishRoutes | Edition
+ToNode = Order | Grant | Deny | PublishRoutes | Edition | Peer

@@ -7,7 +7,7 @@ import time
 from placement.errors import RoostError
 from placement.home import roost_home
 from roost.client import Client
-from roost.serving import Listener
+from roost.listener import Listener
 
 
 def detach(listener: Listener) -> bool:

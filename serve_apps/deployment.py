@@ -3,11 +3,11 @@
 The gateway opens its own socket, because Serve's proxy and handles cost ten times the relay.
 """
 
-import asyncio
 import shutil
+import socket
 import tempfile
 import time
-from dataclasses import dataclass
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,67 +15,100 @@ from ray import serve
 
 from placement.catalogue import Catalogue
 from placement.home import roost_home
-from placement.mail import Edition, ToNode
+from placement.mail import Address, Edition, Peer, ToNode
 from placement.orders import Order
-from serve_apps.gateway.access import Keys
+from placement.scheduler.commands import Route
+from serve_apps.calls import Runners
+from serve_apps.cluster.hazards import monitored_ram_share, require_token
 from serve_apps.gateway.dispatch import Dispatcher
 from serve_apps.gateway.inference import Inference
 from serve_apps.gateway.operations import Operations
 from serve_apps.gateway.routing import Router
 from serve_apps.gateway.server import endpoints, listen
 from serve_apps.link import Link
+from serve_apps.peers.door import Door
+from serve_apps.peers.switchboard import Switchboard
+from serve_apps.roster import Member
 from serve_apps.runner.agent import Agent
+from serve_apps.runner.network import Network
+from serve_apps.settings import NodeSettings
 from serve_apps.tasks import Tasks
 from serve_apps.watch import watch
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class NodeSettings:
-    host: str
-    port: int
-    keys: Keys
-    ram_limit_bytes: int | None = None
-
-
 class NodeService:
     async def __init__(self, name: str, controller: Any, settings: NodeSettings) -> None:  # type: ignore[misc]
-        self._link = link = Link(name, controller)
-        self._catalogue = (await link.attach()).catalogue
-        self._tasks = Tasks()
-        # Not under TMPDIR, which may be too long for a socket's path.
-        self._run_dir = Path(tempfile.mkdtemp(prefix="roost-", dir="/tmp"))
-        self._agent = agent = Agent(
-            name,
-            self._catalogue,
-            link.send,
-            ram_limit_bytes=settings.ram_limit_bytes,
-            run_dir=self._run_dir,
-            log_dir=roost_home() / "logs",
-        )
-        self._router = router = Router(name, time.time_ns(), link.send, agent.report)
-        inference = Inference(self.catalogue, Dispatcher(router, agent))
-        operations = Operations(self.catalogue, router, controller)
-        await agent.start()
-        self._tasks.spawn(link.run(self._deliver, self._reattached, router.give_up))
-        routes = [*endpoints(inference, operations), *watch(inference, operations, name)]
-        self._server = await listen(routes, settings.keys, settings.host, settings.port)
+        self._switchboard: Switchboard | None = None
+        async with AsyncExitStack() as undo:
+            await self._start(name, controller, settings, undo)
+            self._undo = undo.pop_all()
 
     async def __del__(self) -> None:
-        if hasattr(self, "_server"):
-            await self._tasks.cancel()
-            await asyncio.gather(self._agent.close(), self._server.cleanup())
-        if hasattr(self, "_run_dir"):
-            shutil.rmtree(self._run_dir, ignore_errors=True)
+        if hasattr(self, "_undo"):
+            await self._undo.aclose()
 
     def catalogue(self) -> Catalogue:
-        return self._catalogue
+        return self._edition.catalogue
+
+    async def _start(
+        self, name: str, controller: Any, settings: NodeSettings, undo: AsyncExitStack
+    ) -> None:
+        tasks = Tasks()
+        listener = undo.enter_context(_peer_listener(settings)) if settings.secret else None
+        address = (settings.peer_host, listener.getsockname()[1]) if listener else None
+        link = Link(name, address, controller, tasks)
+        self._edition = await link.attach()
+        # Not under TMPDIR, which may be too long for a socket's path.
+        run_dir = Path(tempfile.mkdtemp(prefix="roost-", dir="/tmp"))
+        undo.callback(shutil.rmtree, run_dir, ignore_errors=True)
+        addresses: dict[str, Address] = {}
+        self._agent = agent = Agent(
+            name,
+            self.catalogue(),
+            link.send,
+            ram_limit_bytes=settings.ram_limit_bytes,
+            ram_reserve_share=monitored_ram_share() if listener else 0.0,
+            network=Network(settings.peer_host, addresses) if listener else None,
+            run_dir=run_dir,
+            log_dir=roost_home() / "logs",
+        )
+        self._router = router = Router(
+            name, time.time_ns(), link.send, agent.report, self.catalogue
+        )
+        runners: Runners = agent
+        if listener and settings.secret:
+            door = Door(settings.secret, agent, self._route_to, self.catalogue, router.in_flight)
+            await door.open(listener)
+            undo.push_async_callback(door.close)
+            runners = self._switchboard = Switchboard(
+                name, agent, settings.secret, addresses, router.in_flight, door.visitors
+            )
+            undo.push_async_callback(self._switchboard.close)
+            router.others_load = self._switchboard.others_load
+        inference = Inference(self.catalogue, Dispatcher(router, runners))
+        operations = Operations(self.catalogue, router, controller)
+        routes = [*endpoints(inference, operations), *watch(inference, operations, name)]
+        server = await listen(routes, settings.keys, settings.host, settings.port)
+        undo.push_async_callback(server.cleanup)
+        undo.push_async_callback(agent.close)
+        undo.push_async_callback(tasks.cancel)
+        await agent.start()
+        tasks.spawn(link.run(self._deliver, self._reattached, router.give_up, router.idle_s))
+
+    def _route_to(self, id: str) -> Route | None:
+        instance = self._agent.node.instances.get(id)
+        return instance and Route(instance=id, placement=instance.placement)
 
     def _deliver(self, letter: ToNode) -> None:
         if isinstance(letter, Order):
             self._agent.receive(letter)
         elif isinstance(letter, Edition):
-            self._catalogue = letter.catalogue
-            self._agent.adopt(letter.catalogue)
+            if letter.number != self._edition.number:
+                self._edition = letter
+                self._agent.adopt(letter.catalogue)
+        elif isinstance(letter, Peer):
+            assert self._switchboard
+            self._switchboard.learn(letter)
         else:
             self._router.deliver(letter)
 
@@ -84,8 +117,14 @@ class NodeService:
         self._router.introduce()
 
 
+def _peer_listener(settings: NodeSettings) -> socket.socket:
+    require_token()
+    family = socket.AF_INET6 if ":" in settings.peer_host else socket.AF_INET
+    return socket.create_server((settings.peer_host, settings.peer_port), family=family)
+
+
 def node_application(
-    name: str, node_id: str, gpus: float, controller: Any, settings: NodeSettings
+    name: str, member: Member, controller: Any, settings: NodeSettings
 ) -> serve.Application:
     """Pinned to its node, whose GPUs it reserves so that Ray gives them to nobody else."""
     deployment = serve.deployment(
@@ -95,8 +134,8 @@ def node_application(
         max_constructor_retry_count=2,
         ray_actor_options={
             "num_cpus": 0,
-            "num_gpus": gpus,
-            "label_selector": {"ray.io/node-id": node_id},
+            "num_gpus": member.resources.get("GPU", 0),
+            "label_selector": {"ray.io/node-id": member.id},
         },
     )(NodeService)
     return deployment.bind(name, controller, settings)

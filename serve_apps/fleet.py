@@ -1,83 +1,168 @@
-"""Roost on a Ray cluster: one controller, and a runner on each node for as long as it is there."""
+"""Roost on Ray: one controller, and a runner on each node for as long as the node is there."""
 
+import contextlib
 import logging
+import re
+import time
+from collections.abc import Collection
 from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.schema import ApplicationStatusOverview
 
-from placement.catalogue import Catalogue
 from placement.controller import Controller
+from placement.errors import InputError
 from placement.home import roost_home
-from serve_apps.deployment import NodeSettings, node_application
+from serve_apps.deployment import node_application
+from serve_apps.roster import HEAD, Member, Roster
+from serve_apps.settings import Run
 
 NAMESPACE = "roost"
-CONTROLLER_NAME = "roost-controller"
 LOGGING = {"log_level": "WARNING"}
 CONTROLLER_CALLS = 100_000
 """Each node keeps a call open, waiting for its mail."""
+RETRY_S = 30.0
+"""After which a runner that could not start is tried again."""
+APPLICATION = re.compile(r"roost-(?P<run>[0-9a-f]{6})-(?P<node>[0-9a-f]{12})-(?P<name>.+)")
+"""A runner's name in Serve holds all that is needed to take it over."""
+
+
+def start_serve() -> None:
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    serve.start(proxy_location="Disabled", logging_config=LOGGING)
+
+
+def controller_name(run: Run) -> str:
+    return f"controller-{run.id}"
+
+
+def live_members() -> list[Member]:
+    return [Member.of(node) for node in ray.nodes() if node["Alive"]]
+
+
+def failure_of(status: ApplicationStatusOverview) -> str | None:
+    """The exception that ends the traceback of a failed deployment."""
+    if status.status != "DEPLOY_FAILED":
+        return None
+    text = "\n".join(d.message for d in status.deployments.values()) or status.message
+    raised = re.findall(r"^[\w.]+(?:Error|Exception): (.+)", text, re.MULTILINE)
+    return str(raised[-1]) if raised else text
+
+
+def news(controller: Any, timeout_s: float) -> tuple[list[str], bool]:
+    """The controller's latest decisions, and whether it was told to stop."""
+    try:
+        answer: tuple[list[str], bool] = ray.get(
+            controller.news.remote(timeout_s), timeout=timeout_s + 5
+        )
+    except RayError:
+        time.sleep(timeout_s)
+        return [], False
+    return answer
 
 
 class Fleet:
-    def __init__(self, catalogue: Catalogue, settings: NodeSettings) -> None:
-        self._settings = settings
-        self._runners: dict[str, str] = {}
-        """Node names, by Ray's node id."""
+    """Compares what Serve runs with Ray's nodes, so a new one takes over from an earlier one."""
+
+    def __init__(self, run: Run) -> None:
+        self.members: dict[str, Member] = {}
+        self._run = run
+        self._roster = Roster()
+        self._failed_at: dict[str, float] = {}
         self.controller: Any = (
             ray.remote(Controller)
             .options(
-                name=CONTROLLER_NAME,
+                name=controller_name(run),
                 namespace=NAMESPACE,
+                lifetime="detached",
+                get_if_exists=True,
                 num_cpus=0,
+                resources={HEAD: 0.001},
                 max_restarts=-1,
                 max_concurrency=CONTROLLER_CALLS,
             )
-            .remote(catalogue, roost_home())
+            .remote(run.catalogue, roost_home())
         )
-        logging.getLogger("ray.serve").setLevel(logging.WARNING)
-        serve.start(proxy_location="Disabled", logging_config=LOGGING)
 
-    def reconcile(self) -> None:
-        alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
-        for node_id in self._runners.keys() - alive.keys():
-            self.controller.forget.remote(self._runners.pop(node_id))
-            serve.delete(_application_name(node_id), _blocking=False)
-        targets = []
-        for node_id in sorted(alive.keys() - self._runners.keys()):
-            name = alive[node_id]["NodeManagerHostname"]
-            if name in self._runners.values():
-                name = f"{name}-{node_id[:6]}"
-            self._runners[node_id] = name
-            gpus = alive[node_id]["Resources"].get("GPU", 0)
-            application = node_application(name, node_id, gpus, self.controller, self._settings)
-            targets.append(serve.RunTarget(application, _application_name(node_id), None, LOGGING))
-        if targets:
-            serve.run_many(targets, wait_for_applications_running=False)
-
-    def failure(self) -> str | None:
-        """Why a runner could not be deployed, if one could not."""
-        applications = serve.status().applications
-        for node_id in self._runners:
-            status = applications.get(_application_name(node_id))
-            if status and status.status == "DEPLOY_FAILED":
-                return " ".join(d.message for d in status.deployments.values()) or status.message
-        return None
-
-    def news(self, timeout_s: float) -> tuple[list[str], bool]:
-        """The controller's latest decisions, and whether it was told to stop."""
-        try:
-            news: tuple[list[str], bool] = ray.get(self.controller.news.remote(timeout_s))
-        except RayError:
-            return [], False
-        return news
+    def reconcile(self, resting: Collection[str] = ()) -> None:
+        """`resting` holds the ids of the nodes that are to have no runner."""
+        applications = runner_applications()
+        live = live_members()
+        ids = {member.id[-12:]: member.id for member in live}
+        named = {
+            ids[match["node"]]: match["name"]
+            for match in applications
+            if match["run"] == self._run.id and match["node"] in ids
+        }
+        self.members = self._roster.update(live, named)
+        wanted = {
+            f"roost-{self._run.id}-{member.id[-12:]}-{name}": name
+            for name, member in self.members.items()
+            if member.id not in resting
+        }
+        self._failed_at = {a: at for a, at in self._failed_at.items() if a in wanted}
+        leaving = set()
+        for match, status in applications.items():
+            application, name = match[0], match["name"]
+            if wanted.pop(application, None) is None:
+                self._remove(application, name if match["run"] == self._run.id else None, status)
+                leaving.add(match["node"])
+            elif failure := failure_of(status):
+                self._fail(application, name, failure)
+                self._remove(application, name, status)
+        # A runner that is still leaving a node holds its ports.
+        self._deploy({a: n for a, n in wanted.items() if self.members[n].id[-12:] not in leaving})
 
     def close(self) -> None:
         self.controller.stop.remote()
-        for node_id in self._runners:
-            serve.delete(_application_name(node_id))
+        applications = [match[0] for match in runner_applications()]
+        for application in applications[1:]:
+            serve.delete(application, _blocking=False)
+        for application in applications:
+            serve.delete(application)
         ray.kill(self.controller)
 
+    def _deploy(self, wanted: dict[str, str]) -> None:
+        targets = []
+        for application, name in wanted.items():
+            if time.monotonic() - self._failed_at.get(application, -RETRY_S) < RETRY_S:
+                continue
+            member = self.members[name]
+            try:
+                settings = member.settings(self._run.settings)
+            except InputError as error:
+                self._fail(application, name, str(error))
+                continue
+            target = node_application(name, member, self.controller, settings)
+            targets.append(serve.RunTarget(target, application, None, LOGGING))
+        if targets:
+            serve.run_many(targets, wait_for_applications_running=False)
 
-def _application_name(node_id: str) -> str:
-    return f"roost-{node_id[:12]}"
+    def _remove(
+        self, application: str, name: str | None, status: ApplicationStatusOverview
+    ) -> None:
+        if status.status == "DELETING":
+            return
+        if name:  # Before a successor of that name can attach.
+            with contextlib.suppress(RayError):
+                ray.get(self.controller.forget.remote(name), timeout=5)
+        serve.delete(application, _blocking=False)
+
+    def _fail(self, application: str, name: str, failure: str) -> None:
+        if application not in self._failed_at:
+            self.controller.note.remote(f"The runner on {name} did not start: {failure}")
+        self._failed_at[application] = time.monotonic()
+
+
+def runner_applications() -> dict[re.Match[str], ApplicationStatusOverview]:
+    found = serve.status().applications
+    return {match: found[name] for name in found if (match := APPLICATION.fullmatch(name))}
+
+
+def runner_failure() -> str | None:
+    """Why the runner of this process's node did not start, if it did not."""
+    here = ray.get_runtime_context().get_node_id()
+    ours = (s for match, s in runner_applications().items() if here.endswith(match["node"]))
+    return next(filter(None, map(failure_of, ours)), None)

@@ -5,10 +5,11 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
-from placement.mail import POLL_S, Edition, ToController, ToNode
+from placement.mail import POLL_S, Address, Edition, ToController, ToNode
 from placement.scheduler.events import NodeReported
+from serve_apps.tasks import Tasks
 
 RETRY_S = 0.2
 SILENCE_S = 2 * POLL_S
@@ -17,29 +18,29 @@ logger = logging.getLogger(__name__)
 
 
 class Link:
-    def __init__(self, node: str, controller: Any) -> None:
-        self.node = node
-        self.controller = controller
-        self.edition: Edition | None = None
+    def __init__(self, node: str, address: Address | None, controller: Any, tasks: Tasks) -> None:
+        self._node = node
+        self._address = address
+        self._controller = controller
+        self._tasks = tasks
         self._session: int | None = None
         self._outbox: list[ToController] = []
 
     async def attach(self) -> Edition:
+        edition: Edition
         while True:
             try:
-                self._session, edition = await self.controller.attach.remote(
-                    self.node, self.edition
-                )
+                attached = await self._controller.attach.remote(self._node, self._address)
             except RayError:
                 await asyncio.sleep(RETRY_S)
             else:
-                self.edition = edition
-                return self.edition
+                self._session, edition = attached
+                return edition
 
     def send(self, letter: ToController) -> None:
         """Letters of one turn of the loop go together. While detached they are dropped."""
         if not self._outbox:
-            asyncio.get_running_loop().call_soon(self._flush)
+            self._tasks.spawn(self._flush())
         elif isinstance(letter, NodeReported) and isinstance(self._outbox[-1], NodeReported):
             self._outbox.pop()
         self._outbox.append(letter)
@@ -49,15 +50,17 @@ class Link:
         deliver: Callable[[ToNode], None],
         reattached: Callable[[], Awaitable[None]],
         unanswered: Callable[[], None],
+        idle_s: Callable[[], float],
     ) -> None:
         """`reattached` must send again whatever a new controller needs to know.
 
         `unanswered` is called each `SILENCE_S` for which there is no controller.
         """
+        receive = self._controller.receive
         while True:
             try:
                 async with asyncio.timeout(SILENCE_S):
-                    letters = await self.controller.receive.remote(self.node, self._session)
+                    letters = await receive.remote(self._node, self._session, idle_s())
             except (RayError, TimeoutError):
                 letters = None
             if letters is None:
@@ -72,11 +75,17 @@ class Link:
                 await reattached()
                 continue
             for letter in letters:
-                if isinstance(letter, Edition):
-                    self.edition = letter
                 deliver(letter)
 
-    def _flush(self) -> None:
-        letters, self._outbox = self._outbox, []
-        if self._session is not None:
-            self.controller.send.remote(self.node, letters)
+    async def _flush(self) -> None:
+        letters, self._outbox, session = self._outbox, [], self._session
+        if session is None:
+            return
+        try:
+            await self._controller.send.remote(self._node, session, letters)
+        except RayTaskError:
+            raise
+        except RayError:
+            # A waiter may be lost with them, so begin afresh.
+            if self._session == session:
+                self._session = None

@@ -8,7 +8,8 @@ from placement.catalogue import Catalogue, catalogue_of, load_catalogue
 from placement.errors import InputError, RoostError
 from placement.quantities import parse_size
 from roost.detach import detach
-from roost.serving import Listener, serve
+from roost.listener import Listener
+from roost.serving import serve_here, serve_on_cluster
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     parser.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0 for any")
     parser.add_argument("--ram", metavar="SIZE", help="cap the RAM that a node's engines may hold")
+    parser.add_argument(
+        "--address", metavar="RAY", help="join the Ray cluster at HOST:PORT, or `auto` on its nodes"
+    )
+    parser.add_argument(
+        "--autoscale",
+        action=argparse.BooleanOptionalAction,
+        help="ask Ray's autoscaler for nodes (default: if `ray up` was given a range of workers)",
+    )
     parser.add_argument("--detach", action="store_true", help="return once it serves")
 
 
@@ -30,11 +39,15 @@ def run(args: argparse.Namespace) -> int:
         ram_limit_bytes = None if args.ram is None else parse_size(args.ram)
     except ValueError as error:
         raise InputError(f"--ram: {error}") from None
+    if args.autoscale and not args.address:
+        raise InputError("--autoscale needs a cluster; name one with --address")
+    Listener(args.host, args.port).require_keys()
     listener = Listener(args.host, _free_port(args.host, args.port))
-    listener.require_keys()
-    if args.detach and not detach(listener):
-        return 0
-    serve(catalogue, listener, ram_limit_bytes)
+    if args.address:
+        options = {"address": args.address, "autoscale": args.autoscale, "detach": args.detach}
+        serve_on_cluster(catalogue, listener, ram_limit_bytes, **options)
+    elif not args.detach or detach(listener):
+        serve_here(catalogue, listener, ram_limit_bytes)
     return 0
 
 

@@ -5,6 +5,7 @@ All retries happen here, before the client has had a byte.
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from placement.scheduler.commands import Route
@@ -39,17 +40,19 @@ class Dispatcher:
         contexts, too_long = [0], None
         missed, misses, failures, cold = None, 0, 0, False
         while True:
-            route = router.cached(call.model, contexts[-1])
+            route = None
+            routes: Sequence[Route] = router.cached(call.model, contexts[-1])
             try:
-                if route is None:
+                if not routes:
                     cold = True
-                    route = await router.ask(
+                    routes = await router.ask(
                         call.model,
                         min_context=contexts[-1],
                         may_evict=may_evict,
                         waited_s=time.monotonic() - began,
                         missed=missed,
                     )
+                route = router.choose(routes, call)
                 return await self._try(route, call, cold)
             except (Missed, Broken) as error:
                 assert route is not None

@@ -12,8 +12,10 @@ from ray.exceptions import RayError
 from placement.catalogue import Catalogue
 from placement.errors import ModelError
 from serve_apps.calls import ApiError
+from serve_apps.gateway.bodies import decode_object
 from serve_apps.gateway.errors import json_response
-from serve_apps.gateway.inference import decode_object, placement_header, resolve
+from serve_apps.gateway.inference import placement_header, resolve
+from serve_apps.gateway.profiles import ProfileUse
 from serve_apps.gateway.routing import Router
 
 CONTROLLER_TIMEOUT_S = 45.0
@@ -31,13 +33,14 @@ class Operations:
         return json_response({"status": "ok"})
 
     async def models(self, _: web.Request) -> web.Response:
-        listed = [self._model_json(name) for name in self.catalogue().models]
+        catalogue = self.catalogue()
+        listed = [self._model_json(name) for name in (*catalogue.models, *catalogue.profiles)]
         return json_response({"object": "list", "data": listed})
 
     async def model(self, request: web.Request) -> web.Response:
-        return json_response(
-            self._model_json(resolve(self.catalogue(), request.match_info["name"]))
-        )
+        catalogue, asked = self.catalogue(), request.match_info["name"]
+        use = ProfileUse.named(catalogue, asked)
+        return json_response(self._model_json(use.name if use else resolve(catalogue, asked)))
 
     async def status(self, _: web.Request) -> web.Response:
         return json_response(await self.ask("status"))
@@ -50,7 +53,7 @@ class Operations:
 
     async def load(self, request: web.Request) -> web.Response:
         name = await self._named(request)
-        route = await self._router.ask(name, will_call=False)
+        route, *_ = await self._router.ask(name, will_call=False)
         return json_response(
             {"model": name, "state": "ready", "placement": placement_header(route)}
         )
@@ -73,6 +76,8 @@ class Operations:
             raise ApiError("invalid_request", message) from None
         if catalogue.engines != self.catalogue().engines:
             raise ApiError("invalid_request", "engines: this section changes only with a restart.")
+        if catalogue.policy.trusted_network != self.catalogue().policy.trusted_network:
+            raise ApiError("invalid_request", "policy.trusted_network changes only with a restart.")
         return json_response(await self.ask("apply", catalogue))
 
     async def down(self, _: web.Request) -> web.Response:
@@ -91,10 +96,12 @@ class Operations:
         return resolve(self.catalogue(), decode_object(await request.read()).get("model"))
 
     def _model_json(self, name: str) -> dict[str, object]:
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "roost",
-            "aliases": self.catalogue().models[name].aliases,
-        }
+        catalogue = self.catalogue()
+        listed = {"id": name, "object": "model", "created": self._started, "owned_by": "roost"}
+        if name in catalogue.profiles:
+            return listed | {
+                "model": catalogue.model_of(name),
+                "digest": catalogue.digests[name],
+                "structured": catalogue.profiles[name].json_schema is not None,
+            }
+        return listed | {"aliases": catalogue.models[name].aliases}

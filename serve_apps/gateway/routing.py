@@ -2,13 +2,17 @@
 
 import asyncio
 import itertools
+import math
+import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
+from placement.catalogue import Catalogue
 from placement.mail import Follow, ToController
 from placement.scheduler.commands import Deny, Grant, PublishRoutes, Route
 from placement.scheduler.events import WaiterArrived, WaiterLeft
-from serve_apps.calls import ApiError
+from serve_apps.calls import ApiError, Call
+from serve_apps.gateway.balancing import Balancer
 
 
 class Router:
@@ -18,20 +22,34 @@ class Router:
         boot: int,
         send: Callable[[ToController], None],
         report: Callable[[], Awaitable[None]],
+        catalogue: Callable[[], Catalogue],
     ) -> None:
         """`report` sends this node's live figures, which saves the controller asking for them."""
         self.in_flight: Counter[str] = Counter()
         """This gateway's requests, by instance."""
+        self.others_load: Callable[[Route], int] = lambda _: 0
+        """Other gateways' requests at an instance."""
+        self._balancer = Balancer(lambda r: self.in_flight[r.instance] + self.others_load(r))
+        self._used_at = -math.inf
         self._node = node
         self._send = send
         self._report = report
+        self._catalogue = catalogue
         self._routes: dict[str, tuple[Route, ...]] = {}
         self._numbers = itertools.count(boot)
         self._waiting: dict[int, tuple[WaiterArrived, asyncio.Future[Grant | Deny]]] = {}
 
-    def cached(self, model: str, min_context: int) -> Route | None:
+    def cached(self, model: str, min_context: int) -> list[Route]:
         routes = self._routes.get(model, ())
-        return self._choose([r for r in routes if r.placement.launch.context >= min_context])
+        return [route for route in routes if route.placement.launch.context >= min_context]
+
+    def choose(self, routes: Sequence[Route], call: Call) -> Route:
+        """A lone instance's conversations are noted too, if it may gain a replica."""
+        self._used_at = time.monotonic()
+        spec = self._catalogue().models.get(call.model)
+        if len(routes) == 1 and (spec is None or spec.replicas.max == 1):
+            return routes[0]
+        return self._balancer.choose(sorted(routes, key=lambda r: r.node != self._node), call)
 
     async def ask(
         self,
@@ -42,7 +60,7 @@ class Router:
         waited_s: float = 0.0,
         missed: str | None = None,
         will_call: bool = True,
-    ) -> Route:
+    ) -> tuple[Route, ...]:
         """Wait for a ready instance. Raises `ApiError` if the controller will have none."""
         number = next(self._numbers)
         waiter = WaiterArrived(
@@ -71,7 +89,13 @@ class Router:
             raise ApiError(denial.code, denial.message, denial.details, denial.retry_after_s)
         known = self._routes.get(model, ())
         self._routes[model] = (*known, *(route for route in answer.routes if route not in known))
-        return self._choose(list(answer.routes)) or answer.routes[0]
+        return answer.routes
+
+    def idle_s(self) -> float:
+        """How long this gateway has had no request."""
+        if self.in_flight or self._waiting:
+            self._used_at = time.monotonic()
+        return time.monotonic() - self._used_at
 
     def drop(self, model: str, route: Route) -> None:
         self._routes[model] = tuple(r for r in self._routes[model] if r.instance != route.instance)
@@ -94,8 +118,3 @@ class Router:
             if not future.done():
                 message = "The placement controller does not answer, so no model can be loaded."
                 future.set_exception(ApiError("controller_unavailable", message, retry_after_s=5))
-
-    def _choose(self, routes: list[Route]) -> Route | None:
-        if len(routes) < 2:
-            return routes[0] if routes else None
-        return min(routes, key=lambda r: (self.in_flight[r.instance], r.node != self._node))

@@ -27,6 +27,7 @@ from serve_apps.calls import ApiError, Broken, Call, Missed
 from serve_apps.engines import EngineFailed, EngineHost, EngineOrder, Unsupported, discover
 from serve_apps.runner.exchange import Exchange
 from serve_apps.runner.library import Library
+from serve_apps.runner.network import Network, needs_files, permitted
 from serve_apps.runner.sampling import Sampler
 from serve_apps.runner.served import Served
 from serve_apps.tasks import Tasks
@@ -46,8 +47,10 @@ class Agent:
         run_dir: Path,
         log_dir: Path,
         ram_reserve_share: float = 0.0,
+        network: Network | None = None,
     ) -> None:
-        engines = discover(catalogue.engines)
+        engines = permitted(discover(catalogue.engines), network, catalogue.policy.trusted_network)
+        self._network = network
         self._send = send
         self._sampler = Sampler(Prober(ram_limit_bytes, reserve_share=ram_reserve_share))
         self._host = EngineHost(catalogue.engines, run_dir, log_dir)
@@ -170,10 +173,10 @@ class Agent:
                 spawn(self._tick_after(command.delay_s))
             case orders.Inspect():
                 spawn(self._library.inspect(command.model, command.fetch_for))
-            case do.Prefetch():
+            case do.Prefetch() if needs_files(self.node.name, command.placement):
                 spawn(self._prefetch(command.placement))
             case do.StartEngine():
-                spawn(self._run_engine(command.instance, command.placement))
+                spawn(self._run_engine(command))
             case do.ParkEngine():
                 park = self._served[command.instance].process.park
                 spawn(self._change(command.instance, park, on.EngineParked))
@@ -279,16 +282,16 @@ class Agent:
                 )
 
     async def _prefetch(self, placement: Placement) -> None:
-        _, files = await self._library.files(placement.model, placement.launch.engine)
-        self._host.prefetch(files)
+        self._host.prefetch(await self._library.files(placement))
 
-    async def _run_engine(self, instance: str, placement: Placement) -> None:
+    async def _run_engine(self, start: do.StartEngine) -> None:
         """An engine's whole life. However it ends, the machine hears that it has exited."""
         failure = Failure(cause=Cause.CRASHED, message="its start raised an error; see Roost's log")
-        served = None
+        instance, placement, served, wiring = start.instance, start.placement, None, None
         try:
-            spec, files = await self._library.files(placement.model, placement.launch.engine)
-            order = EngineOrder(instance=instance, spec=spec, files=files, placement=placement)
+            if self._network and placement.parts[1:]:
+                wiring = self._network.wiring(self.node.name, placement, start.peers)
+            order = await self._library.order(instance, placement, wiring)
             process = await self._host.start(order)
             served = self._served[instance] = Served(process)
             self._step(
@@ -297,7 +300,8 @@ class Agent:
                     pid=process.pid,
                     concurrency=process.concurrency,
                     shared_pool=process.shared_pool,
-                    sha256=files.sha256,
+                    sha256=order.files.sha256 if isinstance(order, EngineOrder) else None,
+                    address=process.address,
                 )
             )
             if instance in self._unwanted:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from fit.launch import Engine
+from fit.plan import Placement
 from placement import store
 from placement.catalogue import Catalogue, ModelSpec
 from placement.errors import ModelError, RoostError
@@ -15,7 +16,9 @@ from placement.scheduler.events import ModelInspected
 from placement.scheduler.model import revision_of
 from placement.store.records import Inspection, ModelFiles
 from serve_apps.engines import check_settings
+from serve_apps.engines.interface import EngineOrder, PartOrder, Wiring
 from serve_apps.engines.registry import verify_binary
+from serve_apps.runner.network import needs_files
 
 SURVEYED_MODELS = 64
 """The scheduler asks for the rest when they are first wanted."""
@@ -66,22 +69,37 @@ class Library:
         spec = self.catalogue.models.get(name)
         if spec is None or revision_of(spec) != order.revision:
             return "the catalogue changed"
+        if not needs_files(self._node, order.placement):
+            return None
         found = await asyncio.to_thread(self._read, name, spec, None)
         if isinstance(found, str):
             self._tell(name, spec, found)
             return found
-        if (
-            found.fingerprint != order.fingerprint
-            or order.placement.launch.engine not in found.on_disk
-        ):
+        # The fingerprint is that of the first part's copy.
+        first = order.placement.parts[0].node == self._node
+        changed = first and found.fingerprint != order.fingerprint
+        if changed or order.placement.launch.engine not in found.on_disk:
             self._tell(name, spec, found)
             return "its files changed"
         return None
 
-    async def files(self, name: str, engine: Engine) -> tuple[ModelSpec, ModelFiles]:
+    async def files(self, placement: Placement) -> ModelFiles:
+        spec = self._spec(placement.model)
+        return await asyncio.to_thread(store.fetch, spec, placement.launch.engine)
+
+    async def order(self, instance: str, placement: Placement, wiring: Wiring | None) -> PartOrder:
+        spec = self._spec(placement.model)
+        if not needs_files(self._node, placement):
+            return PartOrder(instance=instance, spec=spec, placement=placement, wiring=wiring)
+        files = await self.files(placement)
+        return EngineOrder(
+            instance=instance, spec=spec, placement=placement, wiring=wiring, files=files
+        )
+
+    def _spec(self, name: str) -> ModelSpec:
         if (spec := self.catalogue.models.get(name)) is None:
             raise ModelError(f"{name} is no longer in the catalogue")
-        return spec, await asyncio.to_thread(store.fetch, spec, engine)
+        return spec
 
     def _tell(self, name: str, spec: ModelSpec, result: Inspection | str) -> None:
         told = ModelInspected(

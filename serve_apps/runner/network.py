@@ -18,9 +18,9 @@ class Network:
     addresses: Mapping[str, Address]
     """Of the other nodes, as the controller last told them."""
 
-    def trusted(self, trusted_network: str | None) -> bool:
+    def within(self, trusted_network: str) -> bool:
         try:
-            return bool(trusted_network) and ip_address(self.host) in ip_network(trusted_network or "")
+            return ip_address(self.host) in ip_network(trusted_network)
         except ValueError:  # Ray knows this node by a name, which could resolve to anything.
             return False
 
@@ -36,7 +36,7 @@ def permitted(
     engines: Mapping[Engine, Abilities], network: Network | None, trusted_network: str | None
 ) -> dict[Engine, Abilities]:
     """Neither engine authenticates a split's traffic, so a node elsewhere takes part in none."""
-    trusted = network is not None and network.trusted(trusted_network)
+    trusted = bool(network and trusted_network and network.within(trusted_network))
     return {
         engine: replace(abilities, multi_node=abilities.multi_node and trusted)
         for engine, abilities in engines.items()

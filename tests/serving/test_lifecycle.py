@@ -11,24 +11,9 @@ import psutil
 import pytest
 
 from roost.cli import main
+from tests.support.loopback import hosts_tried, watch_hosts
 from tests.support.running import Roost, alive, eventually
 from tests.support.standins import write_standin
-
-WATCHER = """
-import os, sys
-
-def watch(event, args):
-    if event == "socket.getaddrinfo" or event in ("socket.connect", "socket.sendto"):
-        host = args[0] if event == "socket.getaddrinfo" else args[1]
-        if event != "socket.getaddrinfo":
-            host = host[0] if isinstance(host, tuple) else "unix"
-        with open(os.path.join(os.path.dirname(__file__), "hosts"), "a") as hosts:
-            print(host, file=hosts)
-        if host not in ("unix", "127.0.0.1", "::1", "localhost", None):
-            raise OSError("only loopback is allowed in this test")
-
-sys.addaudithook(watch)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +38,7 @@ def test_a_signal_leaves_no_process_behind(tmp_path, catalogue, number):
 
 
 def test_the_default_run_keeps_to_loopback_and_remembers_what_it_measured(tmp_path, catalogue):
-    (tmp_path / "sitecustomize.py").write_text(WATCHER)
-    with Roost(tmp_path, catalogue, env={"PYTHONPATH": str(tmp_path)}) as roost:
+    with Roost(tmp_path, catalogue, env=watch_hosts(tmp_path)) as roost:
         roost.chat("tiny")
         runner = roost.titled("Runner")
         assert runner.environ()["RAY_AUTH_MODE"] == "token"
@@ -69,9 +53,7 @@ def test_the_default_run_keeps_to_loopback_and_remembers_what_it_measured(tmp_pa
         assert roost.command("down").returncode == 0
         assert roost.process.wait(10) == 0
 
-    hosts = set((tmp_path / "hosts").read_text().split())
-    assert "127.0.0.1" in hosts
-    assert hosts <= {"unix", "127.0.0.1", "::1", "localhost", "None"}
+    assert hosts_tried(tmp_path) == {"127.0.0.1"}
     stored = json.loads((roost.home / "measurements.json").read_text())
     assert stored["launches"][0][2]["start_s"] > 0
     assert list(roost.home.glob("ray/session_2*/logs/raylet.out"))

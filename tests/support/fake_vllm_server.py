@@ -32,7 +32,7 @@ DEFAULTS = {
 }
 _VALUED = """
     uds served-model-name kv-cache-dtype allowed-media-domains distributed-executor-backend runner
-    dtype seed tool-call-parser reasoning-parser chat-template compilation-config
+    master-addr dtype seed tool-call-parser reasoning-parser chat-template compilation-config
 """
 _NUMBERS = {
     "max-model-len": 2048,
@@ -41,13 +41,16 @@ _NUMBERS = {
     "kv-cache-memory-bytes": 0,
     "tensor-parallel-size": 1,
     "pipeline-parallel-size": 1,
+    "nnodes": 1,
+    "node-rank": 0,
+    "master-port": 29501,
     "gpu-memory-utilization": 0.92,
     "cpu-offload-gb": 0.0,
     "mm-processor-cache-gb": 4.0,
 }
 _SWITCHES = """
     log-error-stack disable-uvicorn-access-log enable-prompt-tokens-details enable-sleep-mode
-    enforce-eager enable-auto-tool-choice enable-prefix-caching
+    headless enforce-eager enable-auto-tool-choice enable-prefix-caching
 """
 
 
@@ -126,11 +129,13 @@ class Server:
     async def start(self):
         args = self.args
         listener = socket.socket(socket.AF_UNIX)
-        listener.bind(args.uds)  # Long before it listens.
+        if not args.headless:
+            listener.bind(args.uds)  # Long before it listens.
         self.record("starting", args=vars(args), env=dict(os.environ))
         if self.told("dies"):
             sys.exit(self.told("dies"))
-        if self.gpus and args.tensor_parallel_size * args.pipeline_parallel_size != len(self.gpus):
+        world = args.tensor_parallel_size * args.pipeline_parallel_size
+        if self.gpus and world != len(self.gpus) * args.nnodes:
             sys.exit("ValueError: World size is not the number of available GPUs")
         device = "cuda" if self.gpus and self.told("no_gpu") != "announced" else "cpu"
         say(f"Initializing a V1 LLM engine (v0.36.0) with config: device_config={device}, seed=0")
@@ -152,8 +157,12 @@ class Server:
             await worker.stdout.readline()
             self.holder = worker.pid
             self.record("worker", pid=worker.pid)
+        self.ranks = await self.meet() if args.nnodes > 1 else []
         self.hold(self.full_bytes())
         await asyncio.sleep(self.told("start_s"))
+        say("Model loading took 1.00 GiB memory and 0.100000 seconds")
+        if args.headless:
+            await asyncio.Future()
         self.awake.set()
         runner = web.AppRunner(self.application(), handler_cancellation=True)
         await runner.setup()
@@ -161,6 +170,19 @@ class Server:
         print("INFO:     Application startup complete.", flush=True)
         await web.SockSite(runner, listener).start()
         await asyncio.Future()
+
+    async def meet(self):
+        """The first rank listens for the others, and nobody loads before all are there."""
+        args, arrivals = self.args, asyncio.Queue()
+        place = (args.master_addr, args.master_port)
+        if not args.node_rank:
+            await asyncio.start_server(lambda _, writer: arrivals.put_nowait(writer), *place)
+            return [await arrivals.get() for _ in range(args.nnodes - 1)]
+        while True:
+            try:
+                return [await asyncio.open_connection(*place)]
+            except OSError:
+                await asyncio.sleep(0.05)
 
     def application(self):
         app = web.Application(client_max_size=32 * MiB)

@@ -34,6 +34,7 @@ class VllmAdapter(Adapter):
             gpu=not cpu,
             layer_offload=not cpu,
             multi_gpu=not cpu,
+            multi_node=not cpu,
             parks_on_gpu=not cpu,
         )
 
@@ -51,9 +52,6 @@ class VllmAdapter(Adapter):
             raise EngineFailed(
                 Failure(cause=Cause.MISSING_ENGINE, message="vllm is not installed.", advice=advice)
             )
-        if order.placement.parts[1:]:
-            message = "vllm cannot split a model across nodes; set `engine: llama.cpp`."
-            raise EngineFailed(Failure(cause=Cause.BAD_ARGUMENT, message=message))
         socket, log = site.new_socket(), site.log_path(order)
         command = [*AWAIT_TURN, str(binary), *serve_arguments(order, socket)]
         # Not under the run folder: vLLM's long socket names would pass the limit on their paths.

@@ -9,6 +9,7 @@ from serve_apps.engines.environment import engine_environment
 from serve_apps.engines.interface import EngineOrder
 from serve_apps.engines.tasks import is_causal, task_of
 from serve_apps.engines.vllm.options import user_arguments
+from serve_apps.engines.vllm.ranks import network_variables, rank_options
 
 _UTILISATION = 0.01
 """With explicit KV bytes this sizes nothing, but a start still needs this share of a GPU free."""
@@ -19,7 +20,6 @@ _FIXED = {
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
     "PYTHONUNBUFFERED": "1",
 }
-_ONE_NODE = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def sleeps(order: EngineOrder) -> bool:
@@ -30,7 +30,7 @@ def sleeps(order: EngineOrder) -> bool:
 
 def serve_arguments(order: EngineOrder, socket: Path) -> list[str]:
     launch, shape, task = order.placement.launch, order.files.shape, task_of(order)
-    values = {
+    values: dict[str, object] = {
         "uds": socket,
         "served-model-name": order.placement.model,
         "max-model-len": launch.context,
@@ -51,6 +51,8 @@ def serve_arguments(order: EngineOrder, socket: Path) -> list[str]:
     }
     if launch.gpu_count > 1:
         values["distributed-executor-backend"] = "mp"  # Under Ray, Ray would choose the GPUs.
+    if order.wiring:
+        values |= rank_options(order, order.wiring)
     if task != "generate":
         values["runner"] = "pooling"
     return [
@@ -59,6 +61,7 @@ def serve_arguments(order: EngineOrder, socket: Path) -> list[str]:
         # The variable that mounts the sleep routes would also log the requests that fail.
         *("--no-log-error-stack", "--disable-uvicorn-access-log", "--enable-prompt-tokens-details"),
         *(["--enable-sleep-mode"] if sleeps(order) else []),
+        *(["--headless"] if order.rank else []),
         *user_arguments(order.spec.args),
     ]
 
@@ -68,7 +71,7 @@ def serve_environment(
 ) -> dict[str, str]:
     """`scratch` is a private folder for the sockets between its processes."""
     launch = order.placement.launch
-    env = engine_environment(order.placement.parts[0].gpus) | _FIXED | _ONE_NODE
+    env = engine_environment(order.part.gpus) | _FIXED | network_variables(order.wiring)
     # It compiles kernels with the tools of its own environment.
     env["PATH"] = f"{binary.resolve().parent}:{env.get('PATH', '/usr/bin:/bin')}"
     env["VLLM_RPC_BASE_PATH"] = env["TMPDIR"] = str(scratch)

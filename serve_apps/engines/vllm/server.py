@@ -35,6 +35,7 @@ _SLOWEST_COPY_BYTES_S = 100 * MiB
 
 
 class VllmServer(GuardedProcess):
+    order: EngineOrder
     signs = VLLM_SIGNS
     fixed_threads = True
     shared_pool = False  # When the pool is full it sets a request aside, and resumes it later.
@@ -54,7 +55,7 @@ class VllmServer(GuardedProcess):
         launch = order.placement.launch
         self.concurrency = launch.slots
         self.max_threads = 0 if launch.gpu_layers else cores
-        self._gpus = order.placement.parts[0].gpus
+        self._gpus = order.part.gpus
         self._turns = turns
         self._scratch = scratch
         self._family = Family(self.pid)
@@ -68,6 +69,8 @@ class VllmServer(GuardedProcess):
     def saw(self, line: str) -> None:
         if "Application startup complete" in line:
             self._about_to_listen.set()
+        elif self.order.rank and "Model loading took" in line:
+            self._about_to_listen.set()  # The last that a headless rank says.
         elif error := re.search(r"\bERROR .*?\] ([\w.]+Error: .*)", line):
             self._first_error = self._first_error or error[1]
         elif "Engine core initialization failed" in line and self._first_error:
@@ -116,7 +119,7 @@ class VllmServer(GuardedProcess):
             with contextlib.suppress(OSError):
                 self.group.control.send(b"\n")
             while True:
-                healthy = await self.ask("/health", timeout_s=5.0, text=True) is not None
+                healthy = await self._healthy()
                 self._segments |= await asyncio.to_thread(shared_segments, self._family.members())
                 if healthy:
                     break
@@ -127,6 +130,11 @@ class VllmServer(GuardedProcess):
             self.group.read_output()
             self.mark_loaded()
             await asyncio.shield(self.settled)  # If it was failed meanwhile, this is its end.
+
+    async def _healthy(self) -> bool:
+        if self.order.rank:
+            return self._about_to_listen.is_set()
+        return await self.ask("/health", timeout_s=5.0, text=True) is not None
 
     async def _change(self, verb: str, path: str, *, asleep: bool) -> None:
         """vLLM cannot undo half a sleep or half a wake, so anything but success ends it."""

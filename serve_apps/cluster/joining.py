@@ -1,0 +1,103 @@
+"""Putting Roost on a Ray cluster that exists, from one of its machines."""
+
+import logging
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray import serve
+
+from placement.errors import InputError, RoostError
+from serve_apps import fleet
+from serve_apps.cluster.hazards import require_token
+from serve_apps.cluster.keeper import DEPLOYMENT, cluster_application
+from serve_apps.roster import Member
+from serve_apps.settings import Run
+
+APPLICATION = "roost"
+CONNECT_S = 10.0
+LEAVING_S = 60.0
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    require_token()
+    if address != "auto":
+        _knock(address)
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise RoostError(
+            f"cannot join Ray at {address}: {str(error).strip().partition(chr(10))[0]}\n"
+            "Run this on a machine of the cluster, with the cluster's token."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray would go on trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"--address: {address!r} is neither `auto` nor the head's HOST:PORT")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_S).close()
+    except (OSError, UnicodeError) as error:
+        raise RoostError(f"no Ray answers at {address}: {error}") from None
+
+
+def this_member() -> Member:
+    id = ray.get_runtime_context().get_node_id()
+    return next(member for member in fleet.live_members() if member.id == id)
+
+
+def require_vacancy() -> None:
+    """One cluster runs one Roost. One that is on its way out is waited for."""
+    fleet.start_serve()
+    deadline = time.monotonic() + LEAVING_S
+    while True:
+        keepers = {
+            name: status.status
+            for name, status in serve.status().applications.items()
+            if DEPLOYMENT in status.deployments and status.status != "DEPLOY_FAILED"
+        }
+        if not keepers:
+            return
+        if set(keepers.values()) != {"DELETING"} or time.monotonic() > deadline:
+            raise RoostError(
+                f"Roost already runs on this cluster, as the Serve application {min(keepers)!r}. "
+                "Change it with `roost apply`, or stop it with `roost down`."
+            )
+        time.sleep(0.2)
+
+
+class Deployed:
+    """Roost as a Serve application, which outlives this process."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._controller: Any = None
+        target = serve.RunTarget(cluster_application(run), APPLICATION, None, fleet.LOGGING)
+        serve.run_many([target], wait_for_applications_running=False)
+
+    def failure(self) -> str | None:
+        """Why the keeper or this machine's runner did not start, if one did not."""
+        keeper = serve.status().applications.get(APPLICATION)
+        return (fleet.failure_of(keeper) or fleet.runner_failure()) if keeper else "it was deleted"
+
+    def starting(self) -> bool:
+        return any(status.status == "DEPLOYING" for status in fleet.runner_applications().values())
+
+    def news(self, timeout_s: float) -> tuple[list[str], bool]:
+        if self._controller is None:
+            self._controller = ray.get_actor(fleet.controller_name(self._run), fleet.NAMESPACE)
+        lines, stop = fleet.news(self._controller, timeout_s)
+        return lines, stop or APPLICATION not in serve.status().applications
+
+    def close(self) -> None:
+        serve.delete(APPLICATION)

@@ -1,0 +1,105 @@
+"""The runner's end of the hop: takes other gateways' requests into this node's admission."""
+
+import asyncio
+import hmac
+import socket
+from collections import Counter
+from collections.abc import Callable
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from placement.catalogue import Catalogue
+from placement.scheduler.commands import Route
+from serve_apps.calls import OUTPUT_LIMIT_KEYS, ApiError, Call, Missed, Reply, Runners
+from serve_apps.gateway.bodies import decode_object
+from serve_apps.gateway.errors import internal_error
+from serve_apps.gateway.server import BACKLOG, MAX_BODY_BYTES, silent
+from serve_apps.peers import wire
+
+
+class Door:
+    def __init__(
+        self,
+        secret: str,
+        runner: Runners,
+        route_to: Callable[[str], Route | None],
+        catalogue: Callable[[], Catalogue],
+        own_load: Counter[str],
+    ) -> None:
+        """`own_load` counts the requests of this node's gateway, which do not pass here."""
+        self.visitors: Counter[str] = Counter()
+        """Other gateways' requests, by instance."""
+        self._credential = f"Bearer {secret}".encode()
+        self._runner = runner
+        self._route_to = route_to
+        self._catalogue = catalogue
+        self._own_load = own_load
+
+    async def open(self, listener: socket.socket) -> None:
+        wire.keep_alive(listener)  # Accepted connections inherit it.
+        server = web.Server(self._handle, handler_cancellation=True, access_log=None, logger=silent)
+        self._server = web.ServerRunner(server, shutdown_timeout=0.2)
+        await self._server.setup()
+        await web.SockSite(self._server, listener, backlog=BACKLOG).start()
+
+    async def close(self) -> None:
+        await self._server.cleanup()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        offered = request.headers.get("Authorization", "").encode(errors="surrogateescape")
+        if not hmac.compare_digest(offered, self._credential):
+            return web.Response(status=401)
+        if request.method != "POST" or request.path not in OUTPUT_LIMIT_KEYS:
+            return web.Response(status=404)
+        instance = request.headers[wire.INSTANCE]
+        self.visitors[instance] += 1
+        try:
+            # A gateway may have added an output limit to a body of the largest size.
+            body = await request.clone(client_max_size=2 * MAX_BODY_BYTES).read()
+            if (route := self._route_to(instance)) is None:
+                raise Missed
+            model = unquote(request.headers[wire.MODEL])
+            call = Call(request.path, model, body, decode_object(body))
+            reply = await self._runner.open(route, call)
+            try:
+                return await self._answer(request, instance, reply)
+            finally:
+                reply.close()
+        except (Missed, ApiError) as error:
+            return web.Response(body=wire.encode_fault(error))
+        except Exception as error:
+            return web.Response(body=wire.encode_fault(internal_error(error)))
+        finally:
+            self.visitors[instance] -= 1
+            if not self.visitors[instance]:
+                del self.visitors[instance]
+
+    async def _answer(
+        self, request: web.BaseRequest, instance: str, reply: Reply
+    ) -> web.StreamResponse:
+        chunks = [await reply.read()]
+        while chunks[-1] and not reply.streamed:
+            chunks.append(await reply.read())
+        headers = {wire.LOAD: str(self.visitors[instance] + self._own_load[instance])}
+        if not reply.streamed:
+            return web.Response(body=b"".join(chunks), headers=headers)
+        response = web.StreamResponse(headers={**headers, "Content-Type": wire.STREAM})
+        # As long as a gateway gives a client that does not read, and then some.
+        write_timeout_s = self._catalogue().policy.stall_timeout * 0.6
+        chunk = chunks[0]
+        try:
+            await response.prepare(request)
+            try:
+                while chunk:
+                    async with asyncio.timeout(write_timeout_s):
+                        await response.write(chunk)
+                    chunk = await reply.read()
+            except ApiError as error:
+                chunk = wire.encode_fault(error)
+            async with asyncio.timeout(write_timeout_s):
+                await response.write_eof(chunk)
+        except (TimeoutError, ConnectionError):
+            if request.transport:
+                request.transport.abort()
+        return response

@@ -1,0 +1,31 @@
+"""How Roost is to run: as a whole, and on one node."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from placement.catalogue import Catalogue
+from serve_apps.gateway.access import Keys
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeSettings:
+    host: str
+    port: int
+    keys: Keys
+    ram_limit_bytes: int | None = None
+    secret: str | None = field(default=None, repr=False)
+    """What gateways show other nodes' runners. None on one machine, which opens no such port."""
+    peer_host: str = "127.0.0.1"
+    peer_port: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Run:
+    """One life of Roost, from `roost serve` to `roost down`."""
+
+    catalogue: Catalogue
+    settings: NodeSettings
+    """For the nodes whose labels do not say otherwise."""
+    autoscale: bool | None = None
+    """None leaves it to the file that `ray up` was given."""
+    id: str = field(default_factory=lambda: secrets.token_hex(3))

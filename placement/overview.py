@@ -30,9 +30,7 @@ def overview(status: Json) -> Json:
     return {
         "bars": [bar for node in status["nodes"] for bar in _bars(node, instances)],
         "instances": [_instance(instance) for instance in instances],
-        "queue": [
-            entry | {"waited": format_duration(entry["waited_s"])} for entry in status["queue"]
-        ],
+        "queue": [_queued(entry) for entry in status["queue"]],
         "models": status["models"],
         "decisions": [
             decision | {"age": f"{_age(decision['age_s'])} ago"} for decision in status["decisions"]
@@ -85,9 +83,16 @@ def _segment(kind: Any, name: str, size_bytes: int) -> Segment:
     return Segment(kind=kind, name=name, bytes=size_bytes, size=format_size(size_bytes))
 
 
+def _queued(entry: Json) -> Json:
+    requests, awaited = entry["requests"], entry["waiting_for"]
+    count = f"{requests} request{'s' * (requests != 1)}, {format_duration(entry['waited_s'])}"
+    return entry | {"count": count, "reason": awaited and f"waiting for {awaited}"}
+
+
 def _instance(instance: Json) -> Json:
     doing, progress = _activity(instance)
-    memory = format_size(sum(instance["claims"].values()))
+    claimed = sum(instance["claims"].values())
+    memory = format_size(claimed) if claimed else ""
     return instance | {"doing": doing, "progress": progress, "memory": memory}
 
 
@@ -109,7 +114,7 @@ def _activity(instance: Json) -> tuple[str, float | None]:
         return doing, None
     if phase == "ready":
         return f"idle for {_age(instance['idle_s'])}", None
-    return f"{phase} for {_age(spent_s)}", None
+    return f"{phase} ({_age(spent_s)})", None
 
 
 def _age(seconds: float) -> str:

@@ -1,1 +1,56 @@
-"""Roost: serve more models than fit in memory behind one endpoint."""
+"""Roost: serve more models than fit in memory behind one endpoint.
+
+This is the Python API, described in docs/python-api.md. Tables and plots need the extra
+`notebooks`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from placement.errors import RoostError as RoostError
+    from placement.hardware import NAMED_GPUS as NAMED_GPUS
+    from placement.named_models import NAMED_MODELS as NAMED_MODELS
+    from placement.simulator import POLICIES as POLICIES
+    from placement.simulator import Traits as Traits
+    from placement.simulator import workloads as workloads
+    from roost.api.estimates import Estimate as Estimate
+    from roost.api.estimates import estimate as estimate
+    from roost.api.launching import start as start
+    from roost.api.live import Cluster as Cluster
+    from roost.api.plans import Plan as Plan
+    from roost.api.plans import Refusal as Refusal
+    from roost.api.plans import plan as plan
+    from roost.api.simulations import Simulation as Simulation
+    from roost.api.simulations import compare as compare
+    from roost.api.simulations import simulate as simulate
+    from roost.api.snapshots import Snapshot as Snapshot
+    from roost.api.traces import measured_traits as measured_traits
+    from roost.api.traces import read_trace as read_trace
+
+_EXPORTS = {
+    "placement.errors": ("RoostError",),
+    "placement.hardware": ("NAMED_GPUS",),
+    "placement.named_models": ("NAMED_MODELS",),
+    "placement.simulator": ("POLICIES", "Traits", "workloads"),
+    "roost.api.estimates": ("Estimate", "estimate"),
+    "roost.api.launching": ("start",),
+    "roost.api.live": ("Cluster",),
+    "roost.api.plans": ("Plan", "Refusal", "plan"),
+    "roost.api.simulations": ("Simulation", "compare", "simulate"),
+    "roost.api.snapshots": ("Snapshot",),
+    "roost.api.traces": ("measured_traits", "read_trace"),
+}
+__all__ = [name for names in _EXPORTS.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, because every command passes through this module."""
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'roost' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -58,10 +58,7 @@ def render(status: Json, console: Console) -> Group:
     painter = _Painter(dict(zip(names, itertools.cycle(COLOURS))), console)
     problems = [(m["name"], m["problem"]) for m in view["models"] if m["problem"]]
     unloaded = [m["name"] for m in view["models"] if m["state"] == "unloaded" and not m["problem"]]
-    queue = [
-        (q["model"], f"{q['requests']} waiting for {q['waited']}", q["waiting_for"])
-        for q in view["queue"]
-    ]
+    queue = [(q["model"], q["count"], q["reason"]) for q in view["queue"]]
     decisions = [(d["age"], d["message"]) for d in view["decisions"][:DECISIONS_SHOWN]]
     more = len(unloaded) - UNLOADED_SHOWN
     listed = ", ".join(unloaded[:UNLOADED_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from serve_apps.gateway.inference import Outcome
+from serve_apps.runner.events import Events
 from serve_apps.watch import tokens
 
 DELAY_S = 0.25
@@ -58,14 +59,15 @@ class Recorder:
     def _served(self, outcome: Outcome, ended_at: float) -> Served:
         ends = outcome.head[:HEAD_BYTES] + b"\0" + outcome.tail[-TAIL_BYTES:]
         read, written = tokens.reported(ends)
-        if outcome.code != "ok":
+        code = "ok" if outcome.code == "client_left" and _had_it_all(outcome) else outcome.code
+        if code != "ok":
             written = None
         estimated = read is None or written is None
         if written is None:
             # A stream has about a token in each event. A request that got nothing would have been
             # answered at some length on better hardware, so it borrows its model's last one.
             written = outcome.events or self._last_output.get(outcome.model, 1)
-        if outcome.code == "ok":
+        if code == "ok":
             self._last_output[outcome.model] = written
         return Served(
             outcome.arrived_at,
@@ -74,8 +76,15 @@ class Recorder:
             written,
             outcome.first_byte_s,
             ended_at - outcome.arrived_at,
-            outcome.code,
+            code,
             outcome.cold,
             outcome.request.get("stream") is True,
             estimated,
         )
+
+
+def _had_it_all(outcome: Outcome) -> bool:
+    """Clients hang up at a stream's last event, which can be before the engine has closed it."""
+    events = Events(outcome.path)
+    events.feed(outcome.tail)
+    return events.finished

@@ -150,8 +150,8 @@ function draw() {
   });
   sync($("bars"), bars, byPosition, drawBar);
   sync($("instances"), instances, (instance) => `${instance.node} ${instance.id}`, drawInstance);
-  sync($("queue"), queue, (entry) => entry.model, (row, { model, waiting_for, requests, waited }) =>
-    fill(row, { model, waiting_for, count: `${requests} waiting for ${waited}` }),
+  sync($("queue"), queue, (entry) => entry.model, (row, { model, count, reason }) =>
+    fill(row, { model, count, reason }),
   );
   sync($("decisions"), decisions, byPosition, (row, { age, message }) => fill(row, { age, message }));
   sync($("choice"), models, (model) => model.name, (option, { name }) => {

@@ -1,0 +1,108 @@
+"""`roost simulate`, for Python."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fit.units import format_duration
+from placement import simulator
+from placement.simulator import Arrival, Outcome, Result, Stay, Traits
+from roost.api import html
+from roost.api.snapshots import Config, Machines, as_hardware
+from roost.api.traces import arrivals
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+COUNTS = ("requests", "failures", "loads", "wakes")
+
+
+@dataclass(frozen=True, repr=False)
+class Simulation:
+    _result: Result
+
+    @cached_property
+    def json(self) -> dict[str, Any]:
+        """As `roost simulate --json` prints it."""
+        return self._result.summary()
+
+    @property
+    def ttft(self) -> dict[str, float | None]:
+        """Seconds to the first token: mean, p50, p95, p99 and max."""
+        return dict(self.json["ttft"])
+
+    @property
+    def failures(self) -> int:
+        return int(self.json["failures"])
+
+    @property
+    def assumptions(self) -> list[str]:
+        return list(self.json["assumptions"])
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each request."""
+        import pandas as pd
+
+        frame = pd.DataFrame(self._result.requests, columns=Outcome._fields)
+        return frame.astype({"wait_s": float, "ttft_s": float})
+
+    def timeline(self) -> "pd.DataFrame":
+        """A row for each span of time that an instance spent in one state."""
+        import pandas as pd
+
+        return pd.DataFrame(self._result.timeline, columns=Stay._fields)
+
+    def plot_timeline(self, ax: "Axes | None" = None) -> "Axes":
+        """Who was resident where: a lane for each model on each device."""
+        from roost.api.timeline import draw
+
+        return draw(self._result, ax)
+
+    def __repr__(self) -> str:
+        figures = ", ".join(f"{name} {value}" for name, value in self._figures().items())
+        return f"<Simulation of {self._result.policy}: {figures}>"
+
+    def _repr_html_(self) -> str:
+        figures, problems = self._figures(), self.json["problems"]
+        failures = html.table(("model", "first failure"), problems.items())
+        return html.card(
+            html.headline("Simulated", f"time to first token under {self._result.policy}"),
+            html.table(list(figures), [list(figures.values())]),
+            html.folded("Why requests failed", failures) if failures else "",
+            html.note(" ".join(self.assumptions)),
+        )
+
+    def _figures(self) -> dict[str, str]:
+        times = {k: "-" if s is None else format_duration(s) for k, s in self.ttft.items()}
+        return {name: f"{self.json[name]:,}" for name in COUNTS} | times
+
+
+def simulate(
+    config: Config,
+    hardware: Machines,
+    trace: "pd.DataFrame | Iterable[Arrival] | Path | str",
+    *,
+    policy: str = "roost",
+    seed: int = 0,
+    traits: Mapping[str, Traits] | None = None,
+) -> Simulation:
+    """Replay a trace through the real scheduler. `seed` shares out rows that name no model."""
+    rows = trace if isinstance(trace, Path | str) else arrivals(trace)
+    machines = as_hardware(hardware)
+    return Simulation(
+        simulator.simulate(config, machines, rows, policy=policy, seed=seed, traits=traits)
+    )
+
+
+def compare(simulations: Mapping[Any, Simulation]) -> "pd.DataFrame":
+    """A row for each, under its key: the counts, and the time to first token in seconds."""
+    import pandas as pd
+
+    rows = [
+        {name: run.json[name] for name in COUNTS} | {f"{k}_s": s for k, s in run.ttft.items()}
+        for run in simulations.values()
+    ]
+    return pd.DataFrame(rows, index=pd.Index(list(simulations)))

@@ -1,0 +1,27 @@
+"""Running the notebooks. `python -m tests.notebooks.running [FILE...]` saves fresh outputs."""
+
+import os
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+from tests.support.models import HOME
+from tests.support.running import free_port
+
+FOLDER = Path(__file__).parents[2] / "notebooks"
+NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+
+
+def executed(path, **variables):
+    """By default ROOST_URL names a closed port, so that nobody's own Roost is found."""
+    notebook = nbformat.read(path, as_version=4)
+    env = {**os.environ, "ROOST_HOME": str(HOME), "ROOST_URL": f"127.0.0.1:{free_port()}"}
+    client = NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": FOLDER}})
+    return client.execute(env=env | variables)
+
+
+if __name__ == "__main__":
+    for file in sys.argv[1:] or NOTEBOOKS:
+        nbformat.write(executed(file), file)

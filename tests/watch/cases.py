@@ -1,0 +1,54 @@
+"""What the tests of this folder share: keys, an awkward name, and a status with GPUs in it."""
+
+from fit.units import GiB
+
+API_KEY = "key-for-clients"
+ADMIN_KEY = "key-for-operators"
+HOSTILE = "<img src=x onerror=\"document.title='run'\">[bold]:cat:$a$, \\ &amp;"
+
+
+def pool(key, total, *, room, foreign=0, limit=None, index=None, name=""):
+    sizes = {"total": total, "free": room, "room": room, "foreign": foreign, "limit": limit}
+    sizes = {label: size and int(size * GiB) for label, size in sizes.items()}
+    return {"key": key, "index": index, "name": name, "claimed": 0, **sizes}
+
+
+def node(ram, *gpus, unified=False):
+    return {"name": "a", "unified": unified, "ram": ram, "gpus": list(gpus)}
+
+
+def instance(model, state, phase, claims, **figures):
+    return (
+        {"id": model, "model": model, "node": "a", "state": state, "phase": phase}
+        | {"engine": "llama.cpp", "context": 8192, "offloaded": False}
+        | {"phase_s": 2.0, "expected_start_s": 8.0, "idle_s": 0.0}
+        | {"requests": 0, "running": 0, "waiting": 0}
+        | {"stage": "", "done_tokens": None, "total_tokens": None}
+        | {"claims": {key: size * GiB for key, size in claims.items()}}
+        | figures
+    )
+
+
+def status(*nodes, **sections):
+    empty = {"instances": [], "queue": [], "models": [], "decisions": []}
+    return {"nodes": list(nodes), **empty, **sections}
+
+
+def busy_status(name=HOSTILE):
+    """`name` stands in every place that holds a user's text."""
+    reading = {"running": 1, "stage": "prefill", "done_tokens": 1500, "total_tokens": 2000}
+    model = {"state": "unloaded", "pinned": False, "priority": 0, "requests_per_minute": 0.0}
+    return status(
+        node(
+            pool("ram", 64, room=2, foreign=30, limit=8),
+            pool("GPU-1", 24, room=2.5, foreign=3, index=0, name=name),
+        ),
+        instances=[
+            instance(name, "ready", "ready", {"GPU-1": 12, "ram": 1}, **reading),
+            instance("coming", "loading", "starting", {"GPU-1": 6, "ram": 1}),
+            instance("resting", "parked", "parked", {"ram": 4}),
+        ],
+        queue=[{"model": name, "requests": 3, "waited_s": 4.0, "waiting_for": name}],
+        models=[{**model, "name": name, "problem": name}],
+        decisions=[{"age_s": 5.0, "model": name, "message": name}],
+    )

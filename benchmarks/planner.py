@@ -4,6 +4,7 @@ python -m benchmarks.planner
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -59,7 +60,7 @@ def crowded(nodes: int, gpus: int, residents: int):
 
 def median_ms(call: Callable[[], object], clock: Callable[[], float], least_runs: int = 5) -> float:
     times: list[float] = []
-    while len(times) < least_runs or sum(times) < 0.3:
+    while len(times) < least_runs or sum(times) < 0.6:
         started = clock()
         call()
         times.append(clock() - started)
@@ -101,7 +102,9 @@ def time_the_command() -> None:
             "nodes: [{name: a, ram: 64GiB, gpus: [24GiB, 16GiB],"
             " running: [{model: old, gpus: [0]}]}]"
         )
-        run = partial(subprocess.run, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        # With bytecode cached, as after `pip install`.
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": temporary}
+        run = partial(subprocess.run, cwd=folder, env=env, check=True, stdout=subprocess.DEVNULL)
         plan = [sys.executable, "-m", "roost", "plan", "new", "--hardware", "hardware.yaml"]
         plan_ms, bare_ms = (
             median_ms(partial(run, command), time.perf_counter, least_runs=11)

@@ -58,6 +58,7 @@ class _Search:
         self._outlook = outlook
         self._offers: list[Offer] = []
         self._best_s = inf
+        self._site_costs: dict[Site, tuple[float, float, float]] = {}
         yielding = job.ledger.yielding.values()
         self._yielded_s = sum([holder.stop_s for holder in yielding])
         self._yielding_s = max([holder.resident.drain_s for holder in yielding], default=0.0)
@@ -194,18 +195,31 @@ class _Search:
     def _cost(self, site: Site, launch: Launch, clearing: Clearing) -> Cost:
         sizer, prices = site.sizer, self._job.prices
         start_s = self._job.timers[sizer.engine].times(launch, len(site.hosts)).start_s
-        accounts = [device.account for device in site.devices] or [site.hosts[0].ram]
-        readers = site.hosts if sizer.engine is Engine.VLLM else site.hosts[:1]
-        drain_s = self._yielding_s
-        for account, gpu in site.devices:
-            drain_s = max(drain_s, account.books.node.starting_s.get(gpu.key, 0) if gpu else 0)
+        # Only an offload's speed depends on its grade.
+        if site.offload is not None or site not in self._site_costs:
+            self._site_costs[site] = self._site_cost(site, launch)
+        fetch_s, drain_s, slowdown_s = self._site_costs[site]
         return Cost(
-            fetch_s=max([prices.fetch_s(sizer.shape, books.node.name) for books in readers]),
-            drain_s=max(clearing.drain_s, prices.waiters * drain_s),
+            fetch_s=fetch_s,
+            drain_s=max(clearing.drain_s, drain_s),
             load_s=prices.waiters * start_s,
-            slowdown_s=self._slowdown_s(sizer, launch, site.machine(), accounts),
+            slowdown_s=slowdown_s,
             context_s=prices.context_s(launch.context, sizer.full_context, start_s),
             victims_s=clearing.victims_s + self._yielded_s,
+        )
+
+    def _site_cost(self, site: Site, launch: Launch) -> tuple[float, float, float]:
+        """The fetch, the wait for whatever is under way on the devices, and the slowdown."""
+        sizer, prices = site.sizer, self._job.prices
+        accounts = [device.account for device in site.devices] or [site.hosts[0].ram]
+        readers = site.hosts if sizer.engine is Engine.VLLM else site.hosts[:1]
+        wait_s = self._yielding_s
+        for account, gpu in site.devices:
+            wait_s = max(wait_s, account.books.node.starting_s.get(gpu.key, 0) if gpu else 0)
+        return (
+            max([prices.fetch_s(sizer.shape, books.node.name) for books in readers]),
+            prices.waiters * wait_s,
+            self._slowdown_s(sizer, launch, site.machine(), accounts),
         )
 
     def _slowdown_s(

@@ -19,7 +19,10 @@ class Need(NamedTuple):
     size_bytes: int
 
     def room_bytes(self, outlook: int) -> int:
-        return sum([account.rooms[outlook] for account in self.accounts])
+        room = 0
+        for account in self.accounts:
+            room += account.rooms[outlook]
+        return room
 
 
 class Move(NamedTuple):
@@ -126,7 +129,7 @@ def _choices(
         if holder.outlook <= outlook
     }
     choices = [_moves(holder, needs, outlook, waiters) for holder in holders]
-    for index, need in enumerate(needs):
+    for index, need in enumerate(needs) if any(moves[0].park for moves in choices) else ():
         # Victims that park into RAM may need it from instances that were parked before them.
         if sum([min(0, moves[0].gains[index]) for moves in choices]) < min(0, deficits[index]):
             for account in need.accounts:

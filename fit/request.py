@@ -48,6 +48,8 @@ class FitRequest:
     replaces: str | None = None
     """An instance of this model that gives way: it is stopped, whatever its pin or priority."""
     waiters: int = 1
+    crowded: bool = False
+    """Models are taking turns, so one that fits on one GPU must not tie up several."""
     requests_per_s: float = 0.0
     nodes: frozenset[str] | None = None
     """The nodes that can get the model's files; None for all."""

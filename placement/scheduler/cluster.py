@@ -42,6 +42,8 @@ class Cluster:
         """The models that have waiters."""
         self.waiter_count = 0
         self.decisions: deque[do.Decision] = deque(maxlen=100)
+        self.start_s = 0.0
+        """Of the latest plan. It stands in for a model that has had none."""
         self.now = 0.0
         self.out: list[do.SchedulerCommand] = []
         """The commands of the present step."""

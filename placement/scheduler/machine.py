@@ -50,7 +50,7 @@ class Scheduler:
         self.cluster = Cluster(
             catalogue.policy, measurements, epoch, tactics or Tactics(), can_grow
         )
-        self._plan_from = plan_from
+        self.plan_from = plan_from
         self._alarm_at = -inf
         self._departed: dict[str, tuple[int, int]] = {}
         """The last report of each node that was dropped, so that an echo cannot bring it back."""
@@ -64,7 +64,7 @@ class Scheduler:
         due = self._take(event) & cluster.waiting.keys()
         for name in sorted(due):
             cluster.grant(cluster.models[name])
-        if now >= self._plan_from and (due or isinstance(event, on.Ticked | on.AlarmRang)):
+        if now >= self.plan_from and (due or isinstance(event, on.Ticked | on.AlarmRang)):
             serve_waiters(cluster, due)
             self._set_alarm()
         return cluster.out
@@ -213,7 +213,7 @@ class Scheduler:
         else:
             if not (model.failed_loads or model.crashes):
                 model.problem = None
-            if cluster.now >= self._plan_from:
+            if cluster.now >= self.plan_from:
                 scaling.keep_floor(cluster, model)
         return {model.name}
 
@@ -226,7 +226,7 @@ class Scheduler:
             elif ledger.pending and cluster.now - ledger.ordered_at > RESEND_S:
                 cluster.out += [do.SendOrder(node=ledger.name, order=o) for o in ledger.pending]
         upkeep.expire_waiters(cluster)
-        if cluster.now < self._plan_from:
+        if cluster.now < self.plan_from:
             return
         for node in sorted({n for model in cluster.waiting.values() for n in model.wait.nodes}):
             if node in cluster.nodes:
@@ -242,7 +242,7 @@ class Scheduler:
 
     def _align(self, models: list[Model]) -> None:
         # Until every node has had time to report, a part that is not known may still be there.
-        if self.cluster.now >= self._plan_from:
+        if self.cluster.now >= self.plan_from:
             for model in models:
                 align_parts(self.cluster, model)
 

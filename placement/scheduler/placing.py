@@ -29,11 +29,11 @@ def find_plan(
         snapshot = cluster.snapshot()
         outcome = cluster.tactics.plan(snapshot, request, cluster.policy.fit)
     if isinstance(outcome, Plan):
-        model.start_s = outcome.placement.start_s
+        model.start_s = cluster.start_s = outcome.placement.start_s
     return outcome, snapshot
 
 
-def carry_out(cluster: Cluster, model: Model, plan: Plan) -> str | None:
+def carry_out(cluster: Cluster, model: Model, plan: Plan, why: str) -> str | None:
     """Order the plan; or, as nothing is evicted for a download, return the files that it awaits."""
     placement = plan.placement
     action: orders.Start | orders.Wake
@@ -51,7 +51,7 @@ def carry_out(cluster: Cluster, model: Model, plan: Plan) -> str | None:
             priority=model.spec.priority,
             pinned=model.floor > 0,
         )
-    cluster.note(model.name, describe(plan))
+    cluster.note(model.name, f"{describe(plan)} {why}.")
     hosts = {part.node for part in placement.parts}
     for node in sorted(nodes_of(cluster, plan)):
         victims = tuple(v for v in plan.victims if v.id in cluster.nodes[node].instances)

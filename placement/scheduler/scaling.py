@@ -33,7 +33,7 @@ def keep_floor(cluster: Cluster, model: Model) -> None:
         return
     outcome, snapshot = find_plan(cluster, model, request)
     if isinstance(outcome, Plan):
-        carry_out(cluster, model, outcome)
+        carry_out(cluster, model, outcome, "It is pinned, or below replicas.min")
     elif not outcome.transient and not cluster.unadopted:
         model.reviewed_at, model.problem = cluster.now, describe(outcome)
         if cluster.can_grow and new_node_helps(outcome, snapshot):
@@ -66,7 +66,7 @@ def restore(cluster: Cluster, model: Model, instance: InstanceReport) -> None:
     if _due(cluster, model):
         plan = _review(cluster, model, replaces=instance.id, may_evict=False)
         if isinstance(plan, Plan) and _unhurried(cluster, plan):
-            carry_out(cluster, model, plan)
+            carry_out(cluster, model, plan, "There is room for its full shape again")
 
 
 def load_ahead(cluster: Cluster) -> None:
@@ -81,7 +81,7 @@ def load_ahead(cluster: Cluster) -> None:
         if settled and _due(cluster, model):
             plan = _review(cluster, model, may_evict=False)
             if isinstance(plan, Plan) and not plan.victims and _unhurried(cluster, plan):
-                carry_out(cluster, model, plan)
+                carry_out(cluster, model, plan, "Loaded ahead, into idle room")
                 return
 
 
@@ -91,7 +91,7 @@ def _add_replica(cluster: Cluster, model: Model, queued: int) -> None:
     if isinstance(outcome, Plan) and not outcome.placement.offloaded:
         parts = (part for _, part in victim_parts(cluster, outcome))
         if outcome.cost.victims_s <= model.backlog_s and not any(part.running for part in parts):
-            if not carry_out(cluster, model, outcome):
+            if not carry_out(cluster, model, outcome, "Another replica, for its queue"):
                 model.backlog_s = 0.0
             return
     if cluster.can_grow:

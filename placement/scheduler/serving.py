@@ -25,7 +25,7 @@ from placement.scheduler.placing import (
     start_delay_s,
 )
 from placement.scheduler.shortlist import WHOLE_CLUSTER_NODES
-from placement.scheduler.turns import harm, overdue_at, pressure, queue_rank
+from placement.scheduler.turns import overdue_at, pressed_at, pressure, queue_rank, resistance
 from placement.scheduler.waiters import Waiter
 
 FRESH_S = 0.1
@@ -90,6 +90,7 @@ def _attempt(cluster: Cluster, model: Model, held: set[PoolId], blocked: Blocked
         may_evict=may_evict,
         replaces=promised[0].id if promised else None,
         waiters=len(waiters),
+        crowded=bool(cluster.displaced) or len(cluster.waiting) > 1,
     )
     if not cluster.nodes or len(cluster.unadopted) == len(cluster.nodes):
         return Wait(reason="a node", until=cluster.now + REASK_S)
@@ -165,14 +166,18 @@ def _commit(cluster: Cluster, model: Model, plan: Plan, held: set[PoolId]) -> Wa
     if (early_s := start_delay_s(cluster, plan) - clearing_s(cluster, plan)) > 0:
         until = cluster.now + max(early_s, FRESH_S)
         return Wait(reason="another start on its GPU", nodes=frozenset(nodes), until=until)
-    needed = harm(cluster, model, plan)
-    if needed > pressure(cluster, model) and cluster.now < overdue_at(cluster, model):
+    needed = resistance(cluster, model, plan)
+    if cluster.now < (
+        due_at := min(overdue_at(cluster, model), pressed_at(cluster, model, needed))
+    ):
         names = ", ".join(victim.model for victim in plan.victims)
         wait = _watch(cluster, model, f"a pause in the use of {names}", nodes)
-        return replace(wait, pressure=needed, until=min(wait.until, overdue_at(cluster, model)))
+        return replace(wait, pressure=needed, until=min(wait.until, due_at))
     if wait_for_samples := _await_samples(cluster, model, nodes):
         return wait_for_samples
-    if awaited := carry_out(cluster, model, plan):
+    count = len(model.waiters)
+    why = f"For {count} waiting request{'s' * (count > 1)}"
+    if awaited := carry_out(cluster, model, plan, why):
         return Wait(reason=awaited, until=cluster.now + REASK_S)
     return Wait(reason=GIVING_WAY if plan.victims else LOADING, until=inf)
 

@@ -14,14 +14,12 @@ Planner = Callable[[Snapshot, FitRequest, FitPolicy], Plan | Refusal]
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tactics:
     plan: Planner = plan_fit
-    turn_per_swap: float = 1.0
+    turn_per_swap: float = 0.25
     """A busy model keeps its place for this many times what its return would cost."""
     patience: float = 1.0
-    """Scales the pressure that waiters need before models in use give way to them."""
-    idle_patience: float = 1.0
+    """Scales the pressure that waiters need before a busy model is drained for them."""
     overdue_share: float = 0.5
     """Of `queue_timeout`. Past it a model goes first, has no patience, and holds its GPUs."""
     by_arrival: bool = False
-    """Serve the model that has waited longest, not the one under most pressure."""
+    """Serve the model that has waited longest, whatever its waiters and its cost."""
     loads_ahead: bool = True
-    age_s: float = 1e9

@@ -1,49 +1,68 @@
-"""Whose turn it is: how hard a model's waiters press, and how much a swap would hurt others."""
+"""Whose turn it is: which waiting model goes first, and when a busy one must give way to it."""
+
+from math import sqrt
 
 from fit.plan import Plan
-from placement.reports import Phase
 from placement.scheduler.cluster import Cluster
 from placement.scheduler.model import Model
+from placement.scheduler.placing import victim_parts
+
+LEAST_S = 1e-3
+FOLLOWERS = 6
+"""A busy model is taken to get this many more requests in the time that one takes, beyond what
+its rate says. So a few waiters let it finish by itself, which costs its own users nothing."""
 
 
-def pressure(cluster: Cluster, model: Model) -> float:
-    """The seconds of waiting that a swap now saves, over swaps that gather more waiters first.
+def visit_s(cluster: Cluster, model: Model) -> float:
+    """The time to bring the model in and serve one round of requests."""
+    wakes = (part.placement.wake_s for parts in model.parts.values() for part in parts.values())
+    return max(min(wakes, default=model.start_s or cluster.start_s) + model.service_s, LEAST_S)
 
-    Holding back pays only while more requests join, so a rare model presses hard at once.
+
+def queue_rank(cluster: Cluster, model: Model) -> tuple[int, int, float, str]:
+    """Priority; then the overdue, by age; then the most waiting ended for each second spent.
+
+    Numbers count by their square root, so a rare model's lone request soon has its turn too.
     """
-    waiters, now = model.waiters, cluster.now
-    gap_s = 1 / max(model.demand.per_s(now), 1e-3)
-    age_s = now - waiters.since
-    base = len(waiters) * (age_s + gap_s) - waiters.waited_s(now)
-    return base * (1 + (age_s / cluster.tactics.age_s) ** 2)
-
-
-def harm(cluster: Cluster, model: Model, plan: Plan) -> float:
-    """The seconds that the victims' own requests will wait while the newcomer has its turn."""
-    placement = plan.placement
-    stay_s = (placement.wake_s if plan.wakes else placement.start_s) + model.service_s
-    total = 0.0
-    for victim in plan.victims:
-        if (other := cluster.models.get(victim.model)) is None or len(other.routes) != 1:
-            continue
-        for part in other.parts[victim.id].values():
-            if part.phase is Phase.READY:
-                was = part.placement
-                back_s = was.park_s + was.wake_s if victim.park else was.start_s
-                away_s = part.drain_s + stay_s + back_s
-                weight = 1.0 if part.running else cluster.tactics.idle_patience
-                total += weight * other.demand.per_s(cluster.now) * away_s**2 / 2
-    return total * cluster.tactics.patience
+    since = model.waiters.since
+    if cluster.tactics.by_arrival or cluster.now >= overdue_at(cluster, model):
+        return -model.spec.priority, 0, since, model.name
+    seconds = visit_s(cluster, model)
+    served = len(model.waiters) + model.demand.per_s(cluster.now) * seconds
+    index = sqrt(served) * (cluster.now - since + seconds) / seconds
+    return -model.spec.priority, 1, -index, model.name
 
 
 def overdue_at(cluster: Cluster, model: Model) -> float:
     return model.waiters.since + cluster.policy.queue_timeout * cluster.tactics.overdue_share
 
 
-def queue_rank(cluster: Cluster, model: Model) -> tuple[int, int, float, str]:
-    """Priority; then the overdue, by age; then the most pressure for each second of loading."""
-    if cluster.tactics.by_arrival or cluster.now >= overdue_at(cluster, model):
-        return -model.spec.priority, 0, model.waiters.since, model.name
-    wakes = (p.placement.wake_s for parts in model.parts.values() for p in parts.values())
-    load_s = min(wakes, default=model.start_s) + model.service_s
-    return -model.spec.priority, 1, -pressure(cluster, model) / max(load_s, 1e-3), model.name
+def pressure(cluster: Cluster, model: Model) -> float:
+    """Its waiters, each counted once more for every swap there and back that they have waited."""
+    age_s = cluster.now - model.waiters.since
+    return len(model.waiters) * (1 + age_s / (2 * visit_s(cluster, model)))
+
+
+def pressed_at(cluster: Cluster, model: Model, needed: float) -> float:
+    """When its pressure reaches `needed`, if no more waiters come."""
+    return model.waiters.since + (needed / len(model.waiters) - 1) * 2 * visit_s(cluster, model)
+
+
+def resistance(cluster: Cluster, model: Model, plan: Plan) -> float:
+    """The pressure that draining the plan's busy victims takes: the mean of their own waiters.
+
+    A drain turns away requests that would have been served at once, and they wait for a return.
+    """
+    placement = plan.placement
+    stay_s = (placement.wake_s if plan.wakes else placement.start_s) + model.service_s
+    waiters = 0.0
+    for victim, part in victim_parts(cluster, plan):
+        other, was = cluster.models[victim.model], part.placement
+        yields = other is model or other.spec.priority < model.spec.priority
+        if part.running and len(other.routes) == 1 and not yields:
+            away_s = (
+                part.drain_s + stay_s + (was.park_s + was.wake_s if victim.park else was.start_s)
+            )
+            request_s = max(other.service_s, part.drain_s, LEAST_S)
+            waiters += (other.demand.per_s(cluster.now) + FOLLOWERS / request_s) * away_s / 2
+    return waiters * cluster.tactics.patience

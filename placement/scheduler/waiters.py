@@ -1,4 +1,4 @@
-"""The requests that wait for one model, with the sums that rank it."""
+"""The requests that wait for one model."""
 
 from dataclasses import dataclass
 from math import inf
@@ -15,25 +15,22 @@ class Waiter:
 
 
 class Waiters:
-    __slots__ = ("_since", "_since_sum", "by_id")
+    __slots__ = ("_since", "by_id")
 
     def __init__(self) -> None:
         self.by_id: dict[WaiterId, Waiter] = {}
         self._since: float | None = None
-        self._since_sum = 0.0
 
     def __len__(self) -> int:
         return len(self.by_id)
 
     def add(self, id: WaiterId, waiter: Waiter) -> None:
         self._since = min(self.since, waiter.since)
-        self._since_sum = waiter.since + (self._since_sum if self.by_id else 0.0)
         self.by_id[id] = waiter
 
     def remove(self, id: WaiterId) -> bool:
         if waiter := self.by_id.pop(id, None):
             self._since = None
-            self._since_sum -= waiter.since
         return waiter is not None
 
     @property
@@ -42,7 +39,3 @@ class Waiters:
         if self._since is None:
             self._since = min((waiter.since for waiter in self.by_id.values()), default=inf)
         return self._since
-
-    def waited_s(self, now: float) -> float:
-        """By all of them together."""
-        return len(self.by_id) * now - self._since_sum if self.by_id else 0.0

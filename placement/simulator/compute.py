@@ -20,6 +20,7 @@ class Speed:
     decode_token_s: float
     batch_token_s: float
     request_s: float = 0.0
+    decoders: float = 1.0
 
 
 class Batch:
@@ -94,7 +95,8 @@ class Batch:
         self._timer += 1
         if not self.busy:
             return
-        self._share = 1 / max(map(len, self._devices))
+        full_speed = 1.0 if self._prompts else self.speed.decoders
+        self._share = min(1.0, full_speed / max(map(len, self._devices)))
         if self._prompts:
             work_s = self._prompts[0][1] - self._prefilled_s
         else:

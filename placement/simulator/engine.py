@@ -65,6 +65,7 @@ def nature_of(
                 traits.batch_token_s, pace.decode_step_s(2) - pace.decode_step_s(1)
             ),
             request_s=traits.request_s,
+            decoders=traits.decoders,
         ),
     )
 

@@ -5,9 +5,7 @@ from dataclasses import replace
 from math import inf
 from pathlib import Path
 from random import Random
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any
 
 from fit.launch import Engine
 from fit.shape import ModelShape
@@ -26,11 +24,10 @@ from placement.simulator.traits import Traits
 from placement.simulator.workloads import zipf
 from placement.simulator.world import Setting, World
 from placement.store.records import Inspection
-from placement.yaml_file import load_yaml, suggest
+from placement.yaml_file import load_record, suggest
 
 MAX_NODES = 1000
 
-Record = TypeVar("Record", bound=BaseModel)
 Config = Catalogue | Mapping[str, Any] | Path | str
 Machines = Hardware | Snapshot | Mapping[str, Any] | Path | str
 
@@ -77,7 +74,7 @@ def run(setting: Setting, trace: Sequence[Arrival], policy: str = "roost") -> Re
 
 
 def setting_of(config: Config, hardware: Machines) -> Setting:
-    catalogue = _trusting(_record(config, Catalogue))
+    catalogue = _trusting(load_record(config, Catalogue))
     where = config if isinstance(config, Path | str) else "config"
     if not catalogue.models:
         raise InputError(f"{where}: `models` is empty; list at least one")
@@ -88,29 +85,21 @@ def setting_of(config: Config, hardware: Machines) -> Setting:
 
     where = hardware if isinstance(hardware, Path | str) else "hardware"
     if not isinstance(hardware, Snapshot):
-        hardware = imagined_snapshot(_record(hardware, Hardware), catalogue, shapes_of, str(where))
+        hardware = imagined_snapshot(
+            load_record(hardware, Hardware), catalogue, shapes_of, str(where)
+        )
     if len(hardware.nodes) > MAX_NODES:
         raise InputError(f"{where}: a simulation has at most {MAX_NODES} nodes; list fewer")
     residents = {r.id: r for node in hardware.nodes for r in node.residents}.values()
     return Setting(
         catalogue=catalogue,
         inspections=inspections,
-        nodes=[_emptied(node) for node in hardware.nodes],
+        nodes=[emptied(node) for node in hardware.nodes],
         resident=[
             r.placement for r in residents if not r.parked and r.placement.model in inspections
         ],
         parked=[r.placement for r in residents if r.parked and r.placement.model in inspections],
     )
-
-
-def _record(given: Record | Mapping[str, Any] | Path | str, kind: type[Record]) -> Record:
-    if isinstance(given, Path | str):
-        return load_yaml(given, kind)
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        raise InputError("\n".join(problems).replace("Value error, ", "")) from None
 
 
 def _trusting(catalogue: Catalogue) -> Catalogue:
@@ -130,7 +119,9 @@ def _inspection(catalogue: Catalogue, name: str, where: Path | str) -> Inspectio
     return replace(inspection, fingerprint=name)
 
 
-def _emptied(node: NodeView) -> NodeView:
+def emptied(node: NodeView) -> NodeView:
+    """The node with nothing of Roost's on it."""
+
     def pool(old: Pool) -> Pool:
         ours = sum(resident.seen.get(old.key, 0) for resident in node.residents)
         if old.free_bytes is None:

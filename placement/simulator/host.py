@@ -298,7 +298,6 @@ class Host:
         if process.dying:
             return
         _, _, prompt_tokens, output_tokens, conversation = request.arrival
-        prompt_tokens += self._world.traits_of(process.placement.model).template_tokens
         output_tokens = min(output_tokens, process.placement.launch.context - prompt_tokens)
         prompt_tokens -= process.cache.reuse(conversation, prompt_tokens, output_tokens)
         job.prefill_s = process.batch.add(number, prompt_tokens, output_tokens)

@@ -62,7 +62,7 @@ def read_trace(path: Path | str) -> list[Arrival]:
     if (decoded := from_bytes(content).best()) is None:
         raise InputError(f"{path}: is not text; save it as CSV with the columns {HEADER}")
     text = str(decoded)
-    read = _mooncake if text.lstrip().startswith("{") else _csv
+    read = _mooncake if re.search(r"^\s*[{\[]\s*[{\"]", text[:4096], re.M) else _csv
     if not (rows := sorted(read(path, text), key=lambda row: row.time_s)):
         raise InputError(f"{path}: holds no requests; add a row for each under its header")
     first_s = rows[0].time_s
@@ -121,7 +121,7 @@ def _table(path: Path | str, text: str) -> list[Row]:
     try:
         for cells in reader:
             number = at + 1 + reader.line_num
-            if not "".join(cells).strip() or cells[0].startswith("#"):
+            if not "".join(cells).strip() or cells[0].startswith("# "):
                 continue
             if len(cells) <= known[-1][0] or "".join(cells[len(names) :]).strip():
                 raise InputError(

@@ -18,8 +18,8 @@ class Traits:
     """What each further request in a batch adds to a step."""
     request_s: float = 0.0
     """Work for each request, whatever its length."""
-    template_tokens: int = 0
-    """Added to each prompt."""
+    decoders: float = 1.0
+    """How many such engines can decode side by side on one device without slowing each other."""
     memory_factor: float = 1.0
     """Its true memory over its estimate."""
     parked_bytes: int | None = None

@@ -14,6 +14,7 @@ from placement.scheduler import events as on
 from placement.scheduler.machine import Scheduler
 from placement.scheduler.model import revision_of
 from placement.scheduler.status import status
+from placement.scheduler.tactics import Tactics
 from tests.support.imagined import large, small
 from tests.support.machines import ENGINES, gib, gpu, only, placement, ram
 
@@ -141,13 +142,33 @@ def test_a_lease_ends_even_if_its_waiter_never_comes():
 
 
 def test_a_busy_model_keeps_its_turn_and_an_alarm_marks_its_end():
-    rig = Rig(instance("a", running=1, phase_s=3.5, drain_s=1.0))
+    rig = Rig(instance("a", running=1, phase_s=0.5, drain_s=1.0), tactics=Tactics(patience=0))
     commands = rig.ask("b")
     assert victims(commands) == []
     [alarm] = only(do.SetAlarm, commands)
     rig.now = alarm.at
-    rig.report(instance("a", running=1, phase_s=3.5 + alarm.at, drain_s=1.0))
+    rig.report(instance("a", running=1, phase_s=0.5 + alarm.at, drain_s=1.0))
     assert victims(rig.step(on.AlarmRang())) == ["a"]
+
+
+def test_a_few_waiters_let_a_busy_model_finish_and_many_drain_it():
+    busy = instance("a", running=1, drain_s=3.0)
+    rig = Rig(busy)
+    assert victims(rig.ask("b")) == []
+    assert victims(rig.report(instance("a"))) == ["a"]
+    rig = Rig(busy)
+    assert victims([command for _ in range(30) for command in rig.ask("b")]) == ["a"]
+
+
+def test_a_model_with_more_waiters_goes_first_until_another_is_overdue():
+    for waited_s, first in ((1.0, "c"), (61.0, "b")):
+        rig = Rig(instance("a", phase=Phase.STARTING))
+        rig.scheduler.cluster.start_s = 5.0
+        rig.ask("b", waited_s=waited_s)
+        for _ in range(9):
+            rig.ask("c")
+        [start] = actions(rig.report(instance("a")), orders.Start)
+        assert start.placement.model == first
 
 
 def test_traffic_that_bypasses_the_scheduler_still_makes_a_model_hot():

@@ -37,7 +37,7 @@ def test_t1_the_larger_instance_serves_both_clients():
 
 def test_t2_three_models_at_once_where_one_fits_take_turns():
     world = world_of({name: large(slots=16) for name in "abc"})
-    trace = [ask(at * 0.5, "abc"[at % 3], 50, 40) for at in range(360)]
+    trace = [ask(at * 0.25, "abc"[at % 3], 50, 40) for at in range(480)]
     requests = world.play(trace)
     assert not errors(requests)
     assert len(stays(world, "starting")) < len(trace) / 12

@@ -14,6 +14,7 @@ from serve_apps.engines.diagnosis import DRIVER_ADVICE, SIGNS, Sign
 from serve_apps.engines.group import ProcessGroup
 from serve_apps.engines.interface import EngineOrder, Progress
 from serve_apps.engines.llama_server.rpc import LOST_PART
+from serve_apps.engines.llama_server.dialect import translated
 from serve_apps.engines.media import refuse_remote_media
 from serve_apps.engines.process import GuardedProcess
 from serve_apps.engines.tasks import refuse_other_task
@@ -108,7 +109,7 @@ class LlamaServer(GuardedProcess):
     async def count_tokens(self, route: str, body: bytes) -> int | None:
         if path := _COUNTERS.get(route):
             reply = await self.ask(path, body, timeout_s=_COUNT_TIMEOUT_S)
-            return reply and reply.get("input_tokens")
+            return int(reply["input_tokens"]) if reply else None
         try:
             content = json.loads(body)["prompt"]
         except (ValueError, KeyError, TypeError):
@@ -117,13 +118,13 @@ class LlamaServer(GuardedProcess):
             return None  # Several prompts, which need not be in the pool together.
         question = json.dumps({"content": content, "add_special": True}).encode()
         reply = await self.ask("/tokenize", question, timeout_s=_COUNT_TIMEOUT_S)
-        return reply and len(reply["tokens"])
+        return len(reply["tokens"]) if reply else None
 
     def adapt(self, route: str, request: dict[str, Any]) -> dict[str, Any] | None:
         refuse_other_task(self.order, route)
         if self.order.files.projector:
             refuse_remote_media(request)
-        return None
+        return translated(route, request)
 
     def _check_placement(self, line: str) -> None:
         """llama.cpp reports the model's layers first, and any draft model's after them."""

@@ -13,8 +13,8 @@ from placement.failures import Cause
 from serve_apps.engines.diagnosis import DRIVER_ADVICE, SIGNS, Sign
 from serve_apps.engines.group import ProcessGroup
 from serve_apps.engines.interface import EngineOrder, Progress
-from serve_apps.engines.llama_server.rpc import LOST_PART
 from serve_apps.engines.llama_server.dialect import translated
+from serve_apps.engines.llama_server.rpc import LOST_PART
 from serve_apps.engines.media import refuse_remote_media
 from serve_apps.engines.process import GuardedProcess
 from serve_apps.engines.tasks import refuse_other_task

@@ -34,6 +34,8 @@ from placement.scheduler.status import status
 
 TAKEOVER_S = 2.0
 """Time for the nodes to report to a restarted controller, before it plans."""
+GATHERING_S = 30.0
+"""The longest that a new one waits for the nodes, so as not to put everything on the first."""
 SAVE_TICKS = 5
 MAILBOX_LIMIT = 100_000
 CONSOLE_LIMIT = 1000
@@ -92,7 +94,8 @@ class Line:
 
 
 class Controller:
-    def __init__(self, catalogue: Catalogue, home: Path) -> None:
+    def __init__(self, catalogue: Catalogue, home: Path, nodes: int) -> None:
+        """`nodes` is how many there are when Roost starts."""
         context = ray.get_runtime_context()
         restarted, self._id = context.was_current_actor_reconstructed, context.get_actor_id()
         self._edition = Edition(0, catalogue)
@@ -100,17 +103,19 @@ class Controller:
             author, edition = pickle.loads(stored)
             if author == self._id:
                 self._edition = edition
+        self._awaited_nodes = nodes if nodes > 1 and not restarted else 0
+        pause_s = GATHERING_S if self._awaited_nodes else TAKEOVER_S * restarted
+        self._console = Mailbox(CONSOLE_LIMIT)
         self._measurements_path = home / "measurements.json"
         self._scheduler = Scheduler(
             self._edition.catalogue,
             epoch=time.time_ns(),
-            measurements=load_measurements(self._measurements_path),
-            plan_from=time.monotonic() + TAKEOVER_S * restarted,
+            measurements=load_measurements(self._measurements_path, self._console.put),
+            plan_from=time.monotonic() + pause_s,
         )
         self._cluster = self._scheduler.cluster
         self._lines: dict[str, Line] = {}
         self._followers: defaultdict[str, set[str]] = defaultdict(set)
-        self._console = Mailbox(CONSOLE_LIMIT)
         self._asks: dict[str, tuple[float, do.AskForNode]] = {}
         self._empty: set[str] = set()
         self._refused = False
@@ -135,6 +140,8 @@ class Controller:
             if isinstance(letter, on.WaiterArrived) and node not in self._followers[letter.model]:
                 self._follow(node, (letter.model,))
             self._step(letter)
+        if 0 < self._awaited_nodes <= len(self._cluster.nodes) - len(self._cluster.unadopted):
+            self._awaited_nodes, self._scheduler.plan_from = 0, time.monotonic()
 
     async def receive(self, node: str, session: int, idle_s: float) -> list[ToNode] | None:
         """Wait for a node's mail. None if the node must attach again.
@@ -304,7 +311,9 @@ class Controller:
 
     def _save(self) -> None:
         if self._cluster.measurements.unsaved:
-            save_measurements(self._cluster.measurements, self._measurements_path)
+            save_measurements(
+                self._cluster.measurements, self._measurements_path, self._console.put
+            )
 
     async def _tick_forever(self) -> None:
         """Each tick is its own callback, so that a fault in one does not end the beat."""

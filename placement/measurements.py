@@ -1,6 +1,6 @@
 """What launches really took, by model fingerprint. A cache: losing it costs only accuracy."""
 
-import logging
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -9,8 +9,6 @@ import msgspec
 from fit.launch import Launch, Measured
 
 FORMAT_VERSION = 1
-
-logger = logging.getLogger(__name__)
 
 
 class Measurements:
@@ -40,7 +38,7 @@ class _Stored(_Versioned):
     launches: list[tuple[str, Launch, Measured]]
 
 
-def load_measurements(path: Path) -> Measurements:
+def load_measurements(path: Path, warn: Callable[[str], None] = print) -> Measurements:
     """A file that cannot be understood is set aside, whole, under another name."""
     measurements = Measurements()
     if not path.exists():
@@ -53,11 +51,13 @@ def load_measurements(path: Path) -> Measurements:
             measurements.by_fingerprint.setdefault(fingerprint, {})[launch] = measured
     except (ValueError, msgspec.DecodeError) as error:
         aside = path.replace(path.with_suffix(f".unread-{path.stat().st_mtime_ns}"))
-        logger.warning("%s cannot be read (%s); it was kept as %s", path, error, aside.name)
+        warn(f"{path} cannot be read ({error}); it was kept as {aside.name}")
     return measurements
 
 
-def save_measurements(measurements: Measurements, path: Path) -> None:
+def save_measurements(
+    measurements: Measurements, path: Path, warn: Callable[[str], None] = print
+) -> None:
     """Replace the file in one step, so that a full disk or a crash leaves the old one."""
     launches = [
         (fingerprint, launch, measured)
@@ -71,4 +71,4 @@ def save_measurements(measurements: Measurements, path: Path) -> None:
         draft.write_bytes(msgspec.json.encode(_Stored(FORMAT_VERSION, launches)))
         draft.replace(path)
     except OSError as error:
-        logger.warning("%s was not updated: %s", path, error.strerror)
+        warn(f"{path} was not updated: {error.strerror}")

@@ -27,6 +27,8 @@ EMBEDDED_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Ray would count the engines' RAM and kill the runner for it. The runner sheds models instead.
     "RAY_memory_monitor_refresh_ms": "0",
+    # Otherwise the gateway and every engine run at a niceness of 15.
+    "RAY_worker_niceness": "0",
     # Nothing reads Ray's metrics or task history here, and these loops set the idle load.
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_ray_event": "0",

@@ -103,7 +103,7 @@ def resolve(catalogue: Catalogue, name: object) -> str:
 def _call(path: str, body: bytes, request: dict[str, Any], catalogue: Catalogue) -> Call:
     """A request that lacks its input is refused here, where it costs no load and no eviction."""
     model = resolve(catalogue, request.get("model"))
-    if request.get(key := INPUT_KEYS[path]) is None:
+    if request.get(key := INPUT_KEYS[path]) in (None, []):
         raise ApiError("invalid_request", f"{path} needs `{key}`.", {"param": key})
     call = Call(path, model, body.removeprefix(BOM_UTF8), request)
     if (limit := catalogue.models[call.model].max_tokens) and call.output_tokens is None:

@@ -9,7 +9,9 @@ from serve_apps.calls import ApiError, Broken
 
 _TOO_LONG = re.compile(r"maximum context length|is too large to process|context_length_exceeded")
 _LACKING = re.compile(r"(?:is|are) not supported|does not support|[Uu]nsupported ")
-_MALFORMED = re.compile(r"\[json\.exception\.|Jinja Exception|Failed to load image")
+_MALFORMED = re.compile(
+    r"\[json\.exception\.|Jinja Exception|Failed to (parse (messages|tools)|load image)"
+)
 """llama.cpp gives status 500 for these faults of the request."""
 _POOL_FULL = "Context size has been exceeded"
 

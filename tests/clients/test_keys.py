@@ -1,0 +1,55 @@
+"""Who may call what, on the gateway's own server."""
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from serve_apps.gateway.access import Keys, Need, digest
+from serve_apps.gateway.server import listen
+from tests.support.running import free_port
+from tests.support.traffic import CANARY
+
+API, ADMIN = {"Authorization": "bearer  use"}, {"x-api-key": "admin"}
+
+
+async def ok(_):
+    return web.Response()
+
+
+async def statuses(keys, headers, handler=ok):
+    port = free_port()
+    routes = [("GET", f"/{need.name}", need, handler) for need in Need]
+    server = await listen(routes, keys, "127.0.0.1", port)
+    try:
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", headers=headers) as session:
+            return [(await session.get(path)).status for _, path, _, _ in routes]
+    finally:
+        await server.cleanup()
+
+
+@pytest.mark.parametrize(
+    ("api", "admin_chosen", "headers", "expected"),
+    [
+        (None, False, {}, [200, 200, 200, 403]),
+        (None, True, {}, [200, 200, 403, 403]),
+        ("use", False, {}, [200, 401, 401, 401]),
+        ("use", False, {"Authorization": "Bearer usé"}, [200, 401, 401, 401]),
+        ("use", False, API, [200, 200, 200, 403]),
+        ("use", True, {"x-api-key": "use", "Host": "roost.example"}, [200, 200, 403, 403]),
+        ("use", True, ADMIN, [200, 200, 200, 200]),
+        ("use", True, ADMIN | {"Origin": "http://site.example"}, [200, 403, 403, 403]),
+    ],
+)
+async def test_each_key_opens_its_own_routes(api, admin_chosen, headers, expected):
+    keys = Keys(api=api and digest(api), admin=digest("admin"), admin_operates=admin_chosen)
+    assert await statuses(keys, headers) == expected
+
+
+async def test_a_fault_of_roosts_own_logs_its_place_and_not_its_text(caplog):
+    async def faulty(_):
+        raise KeyError(CANARY)
+
+    keys = Keys(api=None, admin=digest("admin"), admin_operates=False)
+    assert await statuses(keys, ADMIN, faulty) == [500] * 4
+    assert "in faulty" in caplog.text
+    assert CANARY not in caplog.text

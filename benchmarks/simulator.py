@@ -25,7 +25,9 @@ def measure(case: str, requests: int) -> float:
     hardware = {"nodes": [{"name": "a", "ram": "512GiB", "gpus": gpus}]}
     trace = workloads.skewed(list(models), requests, per_s, skew=1.5)
     began = time.process_time()
-    summary = simulate({"models": models}, hardware, trace).summary()
+    summary = simulate(
+        {"models": models, "policy": {"queue_timeout": "1h"}}, hardware, trace
+    ).summary()
     took_s = time.process_time() - began
     print(
         f"  {requests:7,} requests  {summary['loads']:5,} loads  {summary['wakes']:5,} wakes  "

@@ -50,6 +50,8 @@ class FitRequest:
     waiters: int = 1
     crowded: bool = False
     """Models are taking turns, so one that fits on one GPU must not tie up several."""
+    runners_up: int = 3
+    """How many other plans to price in full, to show why they lost."""
     requests_per_s: float = 0.0
     nodes: frozenset[str] | None = None
     """The nodes that can get the model's files; None for all."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 from fit.plan import Plan, Refusal
 from fit.planner.assembly import assemble, degradation
 from fit.planner.job import Job
-from fit.planner.ledger import EVICTING, PATIENT, Ledger
+from fit.planner.ledger import EVICTING, PATIENT, Holder, Ledger
 from fit.planner.refusals import refuse, wait_for
-from fit.planner.search import RUNNERS_UP, Offer, Start, search
+from fit.planner.search import Offer, Start, search
 from fit.planner.sizing import context_band
 from fit.request import FitPolicy, FitRequest
 from fit.snapshot import Snapshot
@@ -16,6 +16,8 @@ from fit.snapshot import Snapshot
 __all__ = ["already_running", "context_band", "plan_fit"]
 
 LARGE_CLUSTER_NODES = 50
+BRIEF_S = 5.0
+"""A protection that ends sooner than this is waited out, if that spares a dearer victim."""
 _DEFAULT_POLICY = FitPolicy()
 
 
@@ -42,7 +44,7 @@ def _plan(snapshot: Snapshot, request: FitRequest, policy: FitPolicy) -> Plan | 
     offers = _undegraded_first(job, offers)
     if not offers:
         return refuse(job)
-    runners_up = tuple([assemble(job, offer) for offer in offers[1 : 1 + RUNNERS_UP]])
+    runners_up = tuple([assemble(job, offer) for offer in offers[1 : 1 + request.runners_up]])
     return replace(assemble(job, offers[0]), runners_up=runners_up)
 
 
@@ -60,24 +62,38 @@ def already_running(snapshot: Snapshot, model: str) -> Plan | None:
 
 
 def _worth_waiting_for(job: Job, best: Offer | None) -> Offer | None:
-    """A plan, a better shape or a wake, with only protected residents in its way.
+    """A plan, a better shape, a wake or a cheaper victim, with only protected residents in its way.
 
     A short wait is paid once, and a degraded shape on every request.
     """
-    if not job.ledger.any_protected or (best and not isinstance(best.action, Start)):
+    if not job.ledger.any_protected:
         return None
-    degraded = degradation(job, best) if best else 0
-    may_wake = any(holder.resident.parked for holder in job.ledger.yielding.values())
-    offers = search(job, PATIENT) if best is None or degraded or may_wake else []
-    if not offers or not any(move.holder.hold for move in offers[0].clearing.moves):
+    degraded = may_wake = may_spare = False
+    if best:
+        starts = isinstance(best.action, Start)
+        degraded = starts and degradation(job, best) > 0
+        may_wake = starts and any(h.resident.parked for h in job.ledger.yielding.values())
+        may_spare = any(
+            _briefly_protected(holder) and holder.rough_s < best.cost.victims_s + best.cost.drain_s
+            for holder in job.ledger.holders.values()
+        )
+    offers = search(job, PATIENT) if best is None or degraded or may_wake or may_spare else []
+    blockers = (
+        [move.holder for move in offers[0].clearing.moves if move.holder.hold] if offers else []
+    )
+    if not blockers:
         return None
     patient = offers[0]
-    if best is None or degradation(job, patient) < degraded:
+    if best is None or (degraded and degradation(job, patient) < degradation(job, best)):
         return patient
-    wakes = not isinstance(patient.action, Start)
+    soon = not isinstance(patient.action, Start) or all(map(_briefly_protected, blockers))
     return (
-        patient if wakes and patient.total_s + _short_wait_s(job, patient) < best.total_s else None
+        patient if soon and patient.total_s + _short_wait_s(job, patient) < best.total_s else None
     )
+
+
+def _briefly_protected(holder: Holder) -> bool:
+    return holder.hold == "protected" and holder.resident.protected_s < BRIEF_S
 
 
 def _undegraded_first(job: Job, offers: list[Offer]) -> list[Offer]:

@@ -21,7 +21,6 @@ DEVICES_PRICED = 8
 NODES_PRICED = 2
 """How many of a shape's best-ranked prospects are priced in full, not counting dead ends."""
 OFFLOAD_VICTIMS_TRIED = 3
-RUNNERS_UP = 3
 
 
 class Start(NamedTuple):
@@ -132,7 +131,7 @@ class _Search:
 
     def _cutoff_s(self, site: Site) -> float:
         """The first few single sites are priced whatever they cost, to show as runners-up."""
-        cheap = site.frame.stages <= 1 and len(self._offers) <= RUNNERS_UP
+        cheap = site.frame.stages <= 1 and len(self._offers) <= self._job.request.runners_up
         return inf if cheap else self._best_s
 
     def _targets(self, site: Site, top: int, reach: Rooms) -> list[int]:

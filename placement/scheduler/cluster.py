@@ -36,8 +36,8 @@ class Cluster:
         """The nodes that may still take an earlier scheduler's orders."""
         self.kinds: dict[Hashable, dict[str, int]] = {}
         """Nodes of the same hardware and engines, each with its most room on one device."""
-        self.displaced: dict[str, Model] = {}
-        """The models that were evicted for others and have not come back."""
+        self.displaced: dict[str, int] = {}
+        """The models that were evicted and have not come back, with the room that they need."""
         self.waiting: dict[str, Model] = {}
         """The models that have waiters."""
         self.waiter_count = 0

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import inf
+from typing import NamedTuple
 
 from fit.plan import Part
-from fit.snapshot import NodeView, Pool, Resident
+from fit.snapshot import RAM, NodeView, Pool, Resident
 from fit.units import GiB, MiB
 from placement import orders
 from placement.catalogue import Policy
@@ -24,10 +25,20 @@ from placement.reports import (
 from placement.scheduler.model import Model
 from placement.scheduler.tactics import Tactics
 
+AT_REST = frozenset({Phase.READY, Phase.PARKED})
 ARRIVAL_S = 0.005
 """How long a waiter is expected to take to reach the instance that it was sent to."""
 NEWS_BYTES = 64 * MiB
 """A rise in free memory that is worth a new plan."""
+
+
+class News(NamedTuple):
+    """The keys of the pools on which a report may help a waiting model."""
+
+    settled: set[str]
+    """An instance has become ready or parked, or is gone."""
+    eased: set[str]
+    """One has gone idle or out of its lease, or memory has come free."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +77,8 @@ class Ledger:
         """Whether the node has stopped taking an earlier scheduler's orders."""
         return self.report.epoch == self.epoch
 
-    def update(self, report: NodeReport, now: float) -> bool:
-        """True if, phases aside, it holds news: an instance idle or out of its lease, or room."""
-        news = self._eases(report)
+    def update(self, report: NodeReport, now: float) -> News:
+        before, roomier = self.instances, self._roomier(report)
         self.report, self.reported_at, self.silent_ticks = report, now, 0
         taken = report.acknowledged if self.adopted else 0
         self.pending = [order for order in self.pending if order.number > taken]
@@ -77,25 +87,27 @@ class Ledger:
             self._foresee(order.action)
         if self.doubted:
             self.doubted = {id: number for id, number in self.doubted.items() if number > taken}
-        if self.leases:
-            leases = len(self.leases)
-            self.leases = {
-                id: lease
-                for id, lease in self.leases.items()
-                if id in self.instances and self.leased_until(self.instances[id]) > now
-            }
-            news |= len(self.leases) < leases
         self.touch()
+        news = News(set(), roomier)
+        for id, last in before.items():
+            instance = self.instances.get(id)
+            unleased = id in self.leases and (not instance or self.leased_until(instance) <= now)
+            if unleased:
+                del self.leases[id]
+            # Other changes of phase were foreseen, or only take room away.
+            if not instance or (instance.phase is not last.phase and instance.phase in AT_REST):
+                news.settled.update(self._part(last).gpus or (RAM,))
+            elif unleased or (last.running and not instance.running):
+                news.eased.update(self._part(last).gpus or (RAM,))
         return news
 
-    def _eases(self, report: NodeReport) -> bool:
-        for instance in report.instances:
-            last = self.instances.get(instance.id)
-            if last and last.running and not instance.running:
-                return True
+    def _roomier(self, report: NodeReport) -> set[str]:
         before = {pool.key: pool.free_bytes or 0 for pool in (self.report.ram, *self.report.gpus)}
         pools = (report.ram, *report.gpus)
-        return any((pool.free_bytes or 0) - before.get(pool.key, 0) > NEWS_BYTES for pool in pools)
+        keys = {p.key for p in pools if (p.free_bytes or 0) - before.get(p.key, 0) > NEWS_BYTES}
+        # What instances on their way out give back has been counted on already.
+        leaving = (i.phase in GOING or i.phase in TO_PARK for i in self.instances.values())
+        return set() if keys and any(leaving) else keys
 
     def most_room_bytes(self) -> int:
         """Roughly, on one GPU or else in RAM: enough to tell a full node from an empty one."""

@@ -148,10 +148,11 @@ class Scheduler:
         due = {model.name for model in changed}
         if len(ledger.doubted) < doubted:
             due.update(instance.placement.model for instance in report.instances)
-        news = news or bool(changed)
-        for model in cluster.waiting.values():
-            if node in model.wait.nodes and (news or model.wait.probed_at is not None):
-                due.add(model.name)
+        for name, model in cluster.waiting.items():
+            if node in (wait := model.wait).nodes:
+                pools = news.settled | news.eased if wait.watching else news.settled
+                if wait.probed_at is not None or (pools & wait.gpus if wait.gpus else pools):
+                    due.add(name)
         return due
 
     def _learn(self, node: str, instance: InstanceReport, last: InstanceReport | None) -> None:
@@ -228,7 +229,9 @@ class Scheduler:
         upkeep.expire_waiters(cluster)
         if cluster.now < self.plan_from:
             return
-        for node in sorted({n for model in cluster.waiting.values() for n in model.wait.nodes}):
+        for node in sorted(
+            {n for m in cluster.waiting.values() if m.wait.watching for n in m.wait.nodes}
+        ):
             if node in cluster.nodes:
                 cluster.watch(node)
         unchecked, self._unchecked = sorted(self._unchecked & cluster.nodes.keys()), set()

@@ -29,7 +29,11 @@ class Wait:
 
     reason: str = ""
     nodes: frozenset[str] = frozenset()
-    """News from any of these."""
+    """An instance on one of these settling or leaving."""
+    watching: bool = False
+    """Also one going idle there, or out of its lease, or memory coming free."""
+    gpus: frozenset[str] = frozenset()
+    """Those of a parked instance. News from the others can wait for `until`."""
     until: float = 0.0
     pressure: float = inf
     """Its waiters' pressure reaching this."""

@@ -57,9 +57,10 @@ def carry_out(cluster: Cluster, model: Model, plan: Plan, why: str) -> str | Non
         victims = tuple(v for v in plan.victims if v.id in cluster.nodes[node].instances)
         evict = replace(action, victims=victims) if node in hosts else orders.Evict(victims=victims)
         cluster.order(node, evict)
-    for victim in plan.victims:
-        if displaced := cluster.models.get(victim.model):
-            cluster.displaced[victim.model] = displaced
+    for victim, instance in victim_parts(cluster, plan):
+        part = instance.placement.parts[0]
+        key, kept = (*part.gpus, RAM)[0], (victim.park and part.parked_claims) or {}
+        cluster.displaced[victim.model] = part.claims.get(key, 0) - kept.get(key, 0)
     cluster.displaced.pop(model.name, None)
     model.attempts += 1
     if model.attempts > FREE_ATTEMPTS:

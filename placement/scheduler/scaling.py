@@ -71,11 +71,13 @@ def restore(cluster: Cluster, model: Model, instance: InstanceReport) -> None:
 
 def load_ahead(cluster: Cluster) -> None:
     """Bring the most wanted of the models that were evicted back into room that lies idle."""
-    rates = {name: m.demand.per_s(cluster.now) for name, m in cluster.displaced.items()}
+    rates = {name: cluster.models[name].demand.per_s(cluster.now) for name in cluster.displaced}
     for name, rate in rates.items():
         if rate < AHEAD_REQUESTS_PER_S:
             del cluster.displaced[name]
-    for name in nlargest(AHEAD_CANDIDATES, cluster.displaced, key=rates.__getitem__):
+    room = max((max(rooms.values(), default=0) for rooms in cluster.kinds.values()), default=0)
+    hopeful = (name for name, need_bytes in cluster.displaced.items() if need_bytes <= room)
+    for name in nlargest(AHEAD_CANDIDATES, hopeful, key=rates.__getitem__):
         model = cluster.models[name]
         settled = all(p.phase is Phase.PARKED for ps in model.parts.values() for p in ps.values())
         if settled and _due(cluster, model):
@@ -104,7 +106,7 @@ def _due(cluster: Cluster, model: Model) -> bool:
 
 def _review(cluster: Cluster, model: Model, **changes: Any) -> Plan | Refusal | None:
     model.reviewed_at = cluster.now
-    if request := fit_request(cluster, model, **changes):
+    if request := fit_request(cluster, model, runners_up=0, **changes):
         return find_plan(cluster, model, request)[0]
     survey(cluster, model)
     return None

@@ -7,7 +7,7 @@ from math import inf
 
 from fit.explain import as_json, describe
 from fit.plan import Plan, Refusal
-from fit.snapshot import Snapshot
+from fit.snapshot import RAM, Snapshot
 from placement import orders
 from placement.reports import COMING, QUEUED, TO_PARK, Phase
 from placement.scheduler.cluster import Cluster
@@ -90,6 +90,7 @@ def _attempt(cluster: Cluster, model: Model, held: set[PoolId], blocked: Blocked
         may_evict=may_evict,
         replaces=promised[0].id if promised else None,
         waiters=len(waiters),
+        runners_up=0,
         crowded=bool(cluster.displaced) or len(cluster.waiting) > 1,
     )
     if not cluster.nodes or len(cluster.unadopted) == len(cluster.nodes):
@@ -119,6 +120,8 @@ def _attempt(cluster: Cluster, model: Model, held: set[PoolId], blocked: Blocked
         wait = _await_blockers(cluster, model, outcome)
     else:
         return _refuse(cluster, model, outcome, snapshot, waiters)
+    if wait.watching and parked:
+        wait = replace(wait, gpus=frozenset(key for _, key in parked) - {RAM})
     if wait.nodes:
         blocked[rivalry] = size, wait
     return wait
@@ -149,7 +152,7 @@ def _refuse(
     if cluster.can_grow and new_node_helps(outcome, snapshot):
         ask_for_node(cluster, model, outcome.need_bytes)
         nodes = frozenset(sorted(cluster.nodes)[:MOST_WATCHED_NODES])
-        return Wait(reason="a new node", nodes=nodes, until=cluster.now + RETRY_S)
+        return Wait(reason="a new node", nodes=nodes, watching=True, until=cluster.now + RETRY_S)
     model.raised.clear()
     context = max(waiter.min_context for waiter in waiters.values())
     refused = [id for id, waiter in waiters.items() if waiter.min_context == context]
@@ -215,7 +218,7 @@ def _watch(cluster: Cluster, model: Model, reason: str, nodes: Iterable[str]) ->
         cluster.watch(node)
         cluster.view(ledger := cluster.nodes[node])
         until = min(until, ledger.view_expires_at)
-    return Wait(reason=reason, nodes=frozenset(watched), until=until)
+    return Wait(reason=reason, nodes=frozenset(watched), watching=True, until=until)
 
 
 def _denial(cluster: Cluster, problem: str, refusal: Refusal, snapshot: Snapshot) -> Denial:

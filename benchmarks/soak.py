@@ -12,6 +12,7 @@ import json
 import random
 import re
 import shutil
+import signal
 import statistics
 import sys
 import tempfile
@@ -145,6 +146,9 @@ class Soak:
         while True:
             self.memory.append([p.memory_info().rss for p in (self.runner, self.controller)])
             self.most_strays = max(self.most_strays, self.strays(await self.status()))
+            if len(self.memory) % 30 == 0:
+                sizes = [round(size / MiB, 1) for size in self.memory[-1]]
+                print(dict(self.endings), sizes, file=sys.stderr)
             await asyncio.sleep(1)
 
     def strays(self, status):
@@ -217,6 +221,7 @@ def main():
     parser.add_argument("--fault-every", type=float, default=5, help="mean seconds between faults")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that Roost is stopped too.
     folder = Path(tempfile.mkdtemp(prefix="roost-soak-"))
     report = soak(folder, args)
     print(json.dumps(report, indent=2))

@@ -62,7 +62,7 @@ def catalogue(folder):
 class Soak:
     def __init__(self, roost, seed):
         self.roost, self.rng = roost, random.Random(seed)
-        self.runner, self.controller = roost.titled("Runner"), roost.titled("Controller.")
+        self.runner, self.controller = roost.titled("Runner"), roost.titled("::Controller")
         self.endings, self.faults = Counter(), Counter()
         self.sent = self.most_strays = 0
         self.ok_s, self.stalled_s, self.memory = [], [], []

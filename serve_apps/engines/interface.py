@@ -68,6 +68,8 @@ class Progress:
     stage: str = ""
     done_tokens: int | None = None
     total_tokens: int | None = None
+    requests: int = 0
+    """Those that it works on. Needed only of an engine with a shared pool."""
 
 
 class EngineProcess(ABC):

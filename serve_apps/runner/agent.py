@@ -25,6 +25,7 @@ from placement.scheduler.commands import Route
 from placement.scheduler.events import NodeReported
 from serve_apps.calls import ApiError, Broken, Call, Missed
 from serve_apps.engines import EngineFailed, EngineHost, EngineOrder, Unsupported, discover
+from serve_apps.engines.interface import Progress
 from serve_apps.runner.exchange import Exchange
 from serve_apps.runner.library import Library
 from serve_apps.runner.network import Network, needs_files, permitted
@@ -34,6 +35,10 @@ from serve_apps.tasks import Tasks
 
 TEMPLATE_TOKENS = 256
 """Allowed for what a chat template adds. A prompt has no more tokens than bytes."""
+NOTICE_S = 0.03
+"""llama.cpp notices a lost client when it has a token to send."""
+QUIET_S = 1.1
+"""Otherwise it looks only after a second in which it has sent nothing to anyone, polls included."""
 
 
 class Agent:
@@ -122,17 +127,34 @@ class Agent:
         return exchange
 
     def _ended(self, instance: str, number: int, exchange: Exchange) -> None:
-        if exchange.linger_s and exchange.served.process.shared_pool:
-            self._tasks.spawn(self._linger(instance, number, exchange))
+        served = exchange.served
+        if exchange.at_work and served.process.shared_pool:
+            served.abandoned.append(number)
+            if len(served.abandoned) == 1:
+                self._tasks.spawn(self._reap(instance, served))
         else:
             self._release(instance, number)
 
-    async def _linger(self, instance: str, number: int, exchange: Exchange) -> None:
-        """An abandoned request keeps its tokens in the pool until the engine has noticed."""
-        try:
-            await exchange.served.idle(exchange.linger_s)
-        finally:
-            self._release(instance, number)
+    async def _reap(self, instance: str, served: Served) -> None:
+        """An abandoned request keeps its slot and its tokens until the engine has dropped it."""
+        abandoned, pause_s = served.abandoned, NOTICE_S
+        while abandoned:
+            await asyncio.sleep(pause_s)
+            asked, progress = len(abandoned), await self._poll(instance, served)
+            running = self._running(instance)
+            gone = asked if not running else 0
+            if running and progress:
+                gone = min(asked, len(running) - progress.requests)
+            # Those that were streaming are the first to be dropped.
+            abandoned.sort(key=lambda number: not self._exchanges[number].prefill_s)
+            for _ in range(gone):
+                self._release(instance, abandoned.pop(0))
+            silent = any(not self._exchanges[number].prefill_s for number in abandoned)
+            pause_s = QUIET_S if silent else NOTICE_S
+
+    def _running(self, instance: str) -> dict[int, Exchange]:
+        known = self.node.instances.get(instance)
+        return {n: self._exchanges[n] for n in known.requests.running} if known else {}
 
     def _release(self, instance: str, number: int) -> None:
         prefill_s = self._exchanges.pop(number).prefill_s
@@ -230,8 +252,7 @@ class Agent:
         produced, served.produced = served.produced, False
         if busy and (produced or overslept):
             self._step(on.EngineProgressed(instance=instance, stage="decode" if produced else ""))
-        if busy and not served.polling:
-            served.polling = True
+        if busy and not (served.polling or served.abandoned):
             self._tasks.spawn(self._poll(instance, served))
 
     async def _tick_after(self, delay_s: float) -> None:
@@ -239,15 +260,14 @@ class Agent:
         self._early_tick = False
         await self.report()
 
-    async def _poll(self, instance: str, served: Served) -> None:
-        running = self.node.instances[instance].requests.running if served in self._busy else {}
-        asked = {number: self._exchanges[number] for number in running}
+    async def _poll(self, instance: str, served: Served) -> Progress | None:
+        asked, served.polling = self._running(instance), True
         try:
             progress = await served.process.progress()
         finally:
             served.polling = False
         if progress is None or progress.counter == served.counter:
-            return
+            return progress
         served.counter, total_tokens = progress.counter, progress.total_tokens
         if progress.stage == "decode":
             for exchange in asked.values():
@@ -262,6 +282,7 @@ class Agent:
                 total_tokens=total_tokens and max(total_tokens, progress.done_tokens or 0),
             )
         )
+        return progress
 
     def _prefill_tokens(self, instance: str, running: dict[int, Exchange]) -> int | None:
         """The length of the prompts being read. Only a prefill that a poll meets is counted."""

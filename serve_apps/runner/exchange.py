@@ -16,9 +16,6 @@ PING = b":\n\n"
 """llama.cpp sends this every 30 s, even while its core hangs."""
 DIAGNOSIS_S = 0.25
 """How long a broken connection waits for its engine's exit, which has the cause."""
-NOTICE_S = 1.25
-"""llama.cpp looks for a lost client once a second, and whenever it has a token to send."""
-NOTICE_IN_STREAM_S = 0.1
 
 
 class Exchange:
@@ -35,8 +32,8 @@ class Exchange:
         self.decoding = False
         self.prompt_tokens: int | None = None
         self.counted = False
-        self.linger_s = 0.0
-        """How long the engine may go on with it if it is closed now."""
+        self.at_work = False
+        """The engine has it, and has not finished it."""
         self._admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._ended: Callable[[Exchange], None] | None = ended
         self._began = 0.0
@@ -55,7 +52,7 @@ class Exchange:
 
     def abort(self, cause: ApiError) -> None:
         """End it at once: an engine that is stuck in its driver keeps its sockets when killed."""
-        self._cause, self.linger_s = cause, 0.0
+        self._cause, self.at_work = cause, False
         if self._asking:
             self._asking.reschedule(0)
         elif self._response and not self._response.content.is_eof():
@@ -65,7 +62,7 @@ class Exchange:
         await self._admitted
         if self._cause:
             raise self._cause
-        self._began, self.linger_s = time.monotonic(), NOTICE_S
+        self._began, self.at_work = time.monotonic(), True
         try:
             try:
                 async with asyncio.timeout(None) as self._asking:
@@ -77,13 +74,12 @@ class Exchange:
             finally:
                 self._asking = None
         except aiohttp.ClientConnectorError as error:
-            self.linger_s = 0.0
+            self.at_work = False
             raise Missed from error
         except (aiohttp.ClientError, TimeoutError) as error:
             raise await self._failure() from error
         self.streamed = response.headers.get("Content-Type", "").startswith("text/event-")
-        if not self.streamed:
-            self.linger_s = 0.0
+        self.at_work = self.streamed and self._cause is None
 
     async def read(self) -> bytes:
         assert self._response is not None
@@ -96,17 +92,17 @@ class Exchange:
                     return b""
                 raise await self._failure() from error
             if not chunk:
-                self.linger_s = 0.0
+                self.at_work = False
                 if self.streamed and not events.finished:
                     raise await self._failure()
                 return chunk
             if chunk != PING:
                 self.served.produced = True
                 if not self.prefill_s:
-                    self._first_bytes()
+                    self.prefill_s, self.decoding = time.monotonic() - self._began, True
             if not self.streamed or (chunk := events.feed(chunk)):
                 return chunk
-        self.linger_s = 0.0
+        self.at_work = False
         raise await self._with_length(events.error)
 
     def close(self) -> None:
@@ -116,12 +112,8 @@ class Exchange:
             self._ended = None
             ended(self)
 
-    def _first_bytes(self) -> None:
-        self.prefill_s, self.decoding = time.monotonic() - self._began, True
-        self.linger_s = min(self.linger_s, NOTICE_IN_STREAM_S)
-
     async def _refusal(self, response: aiohttp.ClientResponse) -> ApiError:
-        self.linger_s = 0.0
+        self.at_work = False
         error = engine_error(self.call.path, response.status, await response.read())
         return await self._with_length(error)
 
@@ -133,7 +125,7 @@ class Exchange:
         return error
 
     async def _failure(self) -> ApiError:
-        self.linger_s = 0.0
+        self.at_work = False
         if self._cause:
             return self._cause
         try:

@@ -1,7 +1,5 @@
 """A running engine as the runner sees it: its connections, and its signs of life."""
 
-import asyncio
-import contextlib
 import time
 
 import aiohttp
@@ -12,7 +10,6 @@ from serve_apps.engines import EngineProcess
 
 KEEP_ALIVE_S = 2.0
 """Under the 5 s after which the engines close an idle connection."""
-IDLE_POLL_S = 0.025
 
 
 class Served:
@@ -22,6 +19,8 @@ class Served:
         """It has sent output since it was last polled."""
         self.counter: float | None = None
         self.polling = False
+        self.abandoned: list[int] = []
+        """Requests whose clients have left, and on which it may still work."""
         self.session = aiohttp.ClientSession(
             "http://localhost",
             connector=aiohttp.UnixConnector(
@@ -43,13 +42,6 @@ class Served:
         if busy or not any(map(_suspended, self._family.members())):
             self._running_at = now
         return now - self._running_at
-
-    async def idle(self, timeout_s: float) -> None:
-        """Wait until it works on no request, or until the time is up."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                while (progress := await self.process.progress()) and progress.stage:  # noqa: ASYNC110
-                    await asyncio.sleep(IDLE_POLL_S)
 
 
 def _suspended(pid: int) -> bool:

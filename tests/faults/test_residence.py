@@ -115,12 +115,13 @@ def decisions(roost):
 
 @pytest.mark.parametrize("fault", ["break_after", "damage"])
 def test_a_broken_download_is_named_and_evicts_nothing(serve, hub, tiny, endless, fault):
+    hub.break_after, hub.damage, hub.down = None, None, False
     content = Path(tiny["source"]).read_bytes() + fault.encode()
     hub.repos[f"org/{fault}"] = {"m.gguf": content}
     remote = tiny | {"source": f"hf://org/{fault}", "context": 8192, "prompt_cache": "400MiB"}
     roost = serve(resident=endless | {"context": 8192}, remote=remote)
     pid = ready(roost, "resident")["pid"]
-    assert roost.client.plan("remote")["victims"] == ["resident"]
+    eventually(lambda: roost.client.plan("remote").get("victims") == ["resident"])
 
     setattr(hub, fault, MiB if fault == "break_after" else lambda sent: sent[:-1] + b"?")
     error = post(roost, chat_body("remote")).json["error"]

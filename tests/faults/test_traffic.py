@@ -114,7 +114,7 @@ def test_a_request_that_was_just_abandoned_does_not_fail_the_next(serve, endless
     ready(roost, "m")
     first = {"model": "m", "prompt": tokens(100), "max_tokens": 400}
     with contextlib.closing(send(roost, first, COMPLETIONS)):
-        await_instance(roost, "m", stage="decode")
+        eventually(lambda: roost.instances("m")[0]["done_tokens"])
     second = roost.openai.completions.create(
         model="m", prompt=tokens(400, first=900), max_tokens=20, stream=True
     )

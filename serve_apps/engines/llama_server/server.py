@@ -65,7 +65,7 @@ class LlamaServer(GuardedProcess):
         # A CUDA build that was shown no GPU also reports that CUDA did not start.
         self.signs = (*_NO_GPU, *SIGNS) if launch.gpu_layers and not launch.cpu_devices else SIGNS
         if order.wiring:
-            self.signs = (LOST_PART, *self.signs)
+            self.signs = (*self.signs, LOST_PART)
         super().__init__(order, group, socket, log)
         self.concurrency = launch.slots
         if launch.cpu_moe or sum(launch.gpu_layers) <= order.files.shape.layers:
@@ -101,10 +101,13 @@ class LlamaServer(GuardedProcess):
             elif slot["is_processing"]:
                 prefilled += read + slot.get("n_prompt_tokens_cache", 0)
                 stage = "prefill"
+        requests = sum(slot["is_processing"] for slot in slots)
         if stage == "prefill":
             counter = work + self._cpu_s_in_batch(work)
-            return Progress(counter=counter, stage=stage, done_tokens=prefilled)
-        return Progress(counter=work, stage=stage, done_tokens=decoded if stage else None)
+            return Progress(counter=counter, stage=stage, done_tokens=prefilled, requests=requests)
+        return Progress(
+            counter=work, stage=stage, done_tokens=decoded if stage else None, requests=requests
+        )
 
     async def count_tokens(self, route: str, body: bytes) -> int | None:
         if path := _COUNTERS.get(route):

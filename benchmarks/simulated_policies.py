@@ -1,6 +1,6 @@
 """Roost against a byte-counting LRU under memory pressure, in the simulator.
 
-    python -m benchmarks.simulated_policies [--trace TRACE.csv] [--seed N]
+    python -m benchmarks.simulated_policies [--trace TRACE.csv [--repeat N]] [--seed N]
 
 A given trace may name any models. Each model gets a vLLM shape by its place in name order.
 """
@@ -37,8 +37,10 @@ def generated(seed):
     yield "conversations, 12 models", talks, SMALL, "4090", 4
 
 
-def given(path):
-    trace = read_trace(path)
+def given(path, repeat):
+    once = read_trace(path)
+    period_s = once[-1].time_s
+    trace = [row._replace(time_s=row.time_s + n * period_s) for n in range(repeat) for row in once]
     for shapes, gpu, count in (
         (MIXED, "H100", 2),
         (MIXED, "H100", 4),
@@ -69,11 +71,15 @@ def compare(label, trace, shapes, gpu, count):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--trace", type=Path, help="default: generated traces")
+    parser.add_argument("--repeat", type=int, default=1, help="play the trace end to end N times")
     parser.add_argument("--seed", type=int, default=1000)
     args = parser.parse_args()
     print("Simulated wait in seconds, mean / p99 (gain in the mean)\n")
     print(f"| Trace | GPUs | {' | '.join(POLICIES)} |\n{'| --- ' * 5}|")
-    rows = [compare(*case) for case in (given(args.trace) if args.trace else generated(args.seed))]
+    rows = [
+        compare(*case)
+        for case in (given(args.trace, args.repeat) if args.trace else generated(args.seed))
+    ]
     unparked, parked, unparked_p99, parked_p99 = map(geometric_mean, zip(*rows, strict=True))
     print(
         f"\nGeometric means against lru: mean wait {unparked:.2f}x lower without parking and "

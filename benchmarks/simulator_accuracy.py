@@ -104,11 +104,14 @@ def main(traces, model, ram_bytes, folder):
             cores = roost.client.status()["nodes"][0]["cores"]
             time.sleep(1)
             real = summary(asyncio.run(replay(roost.port, trace)))
+            log = roost.log.read_text()
         result = simulated(config, trace, traits, ram_bytes, cores)
         print(
             f"{path.name}: mean {real['mean_s']:.3f} s real, {result.ttft['mean']:.3f} s simulated "
             f"({result.ttft['mean'] / real['mean_s'] - 1:+.0%}); p95 {real['p95_s']:.3f} and "
-            f"{result.ttft['p95']:.3f}; failures {real['failures']} and {result.failures}"
+            f"{result.ttft['p95']:.3f}; failures {real['failures']} and {result.failures}; "
+            f"loads {log.count(' starts on ')} and {result.loads}; "
+            f"wakes {log.count(' wakes on ')} and {result.wakes}"
         )
 
 

@@ -70,7 +70,8 @@ class _Search:
         if job.gpu_hosts:
             whole = (prospects.on_one_gpu, prospects.on_several_gpus)
             found = self._follow(whole[0], DEVICES_PRICED)
-            if self._may_improve() and not (found and job.request.crowded):
+            one_will_do = job.request.crowded and (found or fits(job, PATIENT, whole[0]))
+            if self._may_improve() and not one_will_do:
                 found |= self._follow(prospects.on_spare_gpus if found else whole[1], NODES_PRICED)
             too_large = not found and self._never_whole(*whole)
             offload = job.request.rules.offload

@@ -25,7 +25,7 @@ from placement.scheduler.placing import (
     start_delay_s,
 )
 from placement.scheduler.shortlist import WHOLE_CLUSTER_NODES
-from placement.scheduler.turns import overdue_at, pressed_at, pressure, queue_rank, resistance
+from placement.scheduler.turns import overdue_at, patience_ends_at, pressure, queue_rank, resistance
 from placement.scheduler.waiters import Waiter
 
 FRESH_S = 0.1
@@ -170,9 +170,7 @@ def _commit(cluster: Cluster, model: Model, plan: Plan, held: set[PoolId]) -> Wa
         until = cluster.now + max(early_s, FRESH_S)
         return Wait(reason="another start on its GPU", nodes=frozenset(nodes), until=until)
     needed = resistance(cluster, model, plan)
-    if cluster.now < (
-        due_at := min(overdue_at(cluster, model), pressed_at(cluster, model, needed))
-    ):
+    if cluster.now < (due_at := patience_ends_at(cluster, model, needed)):
         names = ", ".join(victim.model for victim in plan.victims)
         wait = _watch(cluster, model, f"a pause in the use of {names}", nodes)
         return replace(wait, pressure=needed, until=min(wait.until, due_at))

@@ -19,7 +19,7 @@ class Tactics:
     patience: float = 1.0
     """Scales the pressure that waiters need before a busy model is drained for them."""
     overdue_share: float = 0.5
-    """Of `queue_timeout`. Past it a model goes first, has no patience, and holds its GPUs."""
+    """Of `queue_timeout`. Past it a model counts for more, has no patience and holds its GPUs."""
     by_arrival: bool = False
     """Serve the model that has waited longest, whatever its waiters and its cost."""
     loads_ahead: bool = True

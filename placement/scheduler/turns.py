@@ -8,6 +8,8 @@ from placement.scheduler.model import Model
 from placement.scheduler.placing import victim_parts
 
 LEAST_S = 1e-3
+OVERDUE_WEIGHT = 2.0
+MOST_PATIENT_VISITS = 8
 FOLLOWERS = 6
 """A busy model is taken to get this many more requests in the time that one takes, beyond what
 its rate says. So a few waiters let it finish by itself, which costs its own users nothing."""
@@ -19,18 +21,21 @@ def visit_s(cluster: Cluster, model: Model) -> float:
     return max(min(wakes, default=model.start_s or cluster.start_s) + model.service_s, LEAST_S)
 
 
-def queue_rank(cluster: Cluster, model: Model) -> tuple[int, int, float, str]:
-    """Priority; then the overdue, by age; then the most waiting ended for each second spent.
+def queue_rank(cluster: Cluster, model: Model) -> tuple[int, float, str]:
+    """Priority; then the most waiting ended for each second spent.
 
-    Numbers count by their square root, so a rare model's lone request soon has its turn too.
+    Numbers count by their square root, so a rare model's lone request soon has its turn too. The
+    overdue do not simply go first: under overload all are, and the popular models would time out.
     """
-    since = model.waiters.since
-    if cluster.tactics.by_arrival or cluster.now >= overdue_at(cluster, model):
-        return -model.spec.priority, 0, since, model.name
+    age_s = cluster.now - model.waiters.since
+    if cluster.tactics.by_arrival:
+        return -model.spec.priority, -age_s, model.name
     seconds = visit_s(cluster, model)
     served = len(model.waiters) + model.demand.per_s(cluster.now) * seconds
-    index = sqrt(served) * (cluster.now - since + seconds) / seconds
-    return -model.spec.priority, 1, -index, model.name
+    index = sqrt(served) * (age_s + seconds) / seconds
+    if cluster.now >= overdue_at(cluster, model):
+        index *= OVERDUE_WEIGHT
+    return -model.spec.priority, -index, model.name
 
 
 def overdue_at(cluster: Cluster, model: Model) -> float:
@@ -43,9 +48,10 @@ def pressure(cluster: Cluster, model: Model) -> float:
     return len(model.waiters) * (1 + age_s / (2 * visit_s(cluster, model)))
 
 
-def pressed_at(cluster: Cluster, model: Model, needed: float) -> float:
-    """When its pressure reaches `needed`, if no more waiters come."""
-    return model.waiters.since + (needed / len(model.waiters) - 1) * 2 * visit_s(cluster, model)
+def patience_ends_at(cluster: Cluster, model: Model, needed: float) -> float:
+    """When its pressure reaches `needed` if no more waiters come, or it has waited long enough."""
+    visits = min(2 * (needed / len(model.waiters) - 1), MOST_PATIENT_VISITS)
+    return min(model.waiters.since + visits * visit_s(cluster, model), overdue_at(cluster, model))
 
 
 def resistance(cluster: Cluster, model: Model, plan: Plan) -> float:

@@ -196,12 +196,15 @@ def _room(node: NodeView, pool: Pool, policy: FitPolicy) -> int:
 
 
 def _only(models: set[str]) -> Planner:
+    refusals: dict[str, Refusal] = {}
+
     def plan(snapshot: Snapshot, request: FitRequest, policy: FitPolicy) -> Plan | Refusal:
-        if request.model in models:
-            return plan_fit(snapshot, replace(request, may_evict=False), policy)
-        return Refusal(
-            model=request.model, kind="blocked", need_bytes=_weight_bytes(request), room_bytes=0
-        )
+        if request.model in refusals:
+            return refusals[request.model]
+        outcome = plan_fit(snapshot, replace(request, may_evict=False), policy)
+        if isinstance(outcome, Refusal) and request.model not in models:
+            refusals[request.model] = outcome
+        return outcome
 
     return plan
 

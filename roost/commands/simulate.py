@@ -5,8 +5,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fit.units import format_duration
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -53,10 +51,10 @@ def run(args: argparse.Namespace) -> int:
 def render(summaries: list[dict[str, Any]]) -> str:
     rows = [["policy", "failures", "loads", "wakes", *summaries[0]["ttft"]]]
     for summary in summaries:
-        times = ["-" if s is None else format_duration(s) for s in summary["ttft"].values()]
+        times = ["-" if s is None else f"{s:.3f}" for s in summary["ttft"].values()]
         rows.append([*(str(summary[key]) for key in rows[0][:4]), *times])
     width = max(len(row[0]) for row in rows)
-    lines = [f"Simulated time to first token, {summaries[0]['requests']:,} requests", ""]
+    lines = [f"Simulated seconds to first token, {summaries[0]['requests']:,} requests", ""]
     lines += [row[0].ljust(width) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows]
     for summary in summaries:
         if errors := ", ".join(f"{count} {code}" for code, count in summary["errors"].items()):

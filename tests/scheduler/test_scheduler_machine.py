@@ -160,7 +160,7 @@ def test_a_few_waiters_let_a_busy_model_finish_and_many_drain_it():
     assert victims([command for _ in range(30) for command in rig.ask("b")]) == ["a"]
 
 
-def test_a_model_with_more_waiters_goes_first_until_another_is_overdue():
+def test_a_model_with_more_waiters_goes_first_until_another_has_waited_long():
     for waited_s, first in ((1.0, "c"), (61.0, "b")):
         rig = Rig(instance("a", phase=Phase.STARTING))
         rig.scheduler.cluster.start_s = 5.0

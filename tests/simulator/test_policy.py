@@ -177,6 +177,13 @@ def test_small_models_do_not_starve_a_large_one():
     assert not errors(requests)
 
 
+def test_a_model_that_fits_one_gpu_is_not_split_while_models_take_turns():
+    models = {"a": vllm(), "b": vllm(), "c": vllm(), "little": model("llama-3.2-3b"), "d": vllm()}
+    world = world_of(models, [node(gpus=["27GiB"] * 3, ram="256GiB")])
+    world.play([ask(0, "a"), ask(0, "b"), ask(0, "c"), ask(1, "d"), ask(1, "little")])
+    assert all(len(stay.gpus) == 1 for stay in world.timeline())
+
+
 def test_an_endless_stream_is_cut_at_the_drain_deadline():
     world = world_of({"a": large(), "b": large()}, policy={"drain_timeout": 20})
     stream, request = world.play([ask(0, "a", 10, 8000), ask(30, "b")])

@@ -10,6 +10,7 @@ HUES = ("#2f74d0", "#d2622a", "#1f8f72", "#8a56cf", "#c9407a", "#96790f", "#1787
 GREYS = {"other programs": "#8b909a", "headroom": "#8b909a66", "free": "#8b909a22"}
 LABEL_SHARE = 0.08
 """A narrower segment is named in the legend alone."""
+UNBROKEN_CHARACTERS = 20
 
 Share = tuple[str, float, str]
 """A label, its bytes and its CSS background."""
@@ -45,7 +46,9 @@ def folded(title: str, *children: object) -> Html:
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Html:
     def line(kind: str, cells: Sequence[object]) -> Html:
-        return tag("tr", *(tag(kind, cell, style="text-align:left") for cell in cells))
+        wraps = ("normal" if len(str(cell)) > UNBROKEN_CHARACTERS else "nowrap" for cell in cells)
+        styles = (f"text-align:left;white-space:{wrap}" for wrap in wraps)
+        return tag("tr", *(tag(kind, c, style=s) for c, s in zip(cells, styles, strict=True)))
 
     body = [line("td", row) for row in rows]
     if not body:

@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, cast
 
+from fit.snapshot import RAM
 from placement import simulator
 from placement.errors import InputError
 from placement.simulator import Arrival, Traits
@@ -58,8 +59,8 @@ def _from_frame(frame: "pd.DataFrame") -> Iterable[tuple[Any, ...]]:
 def measured_traits(trace: "pd.DataFrame", snapshot: Snapshot) -> dict[str, Traits]:
     """Each model's real speeds, for `simulate(traits=...)`. What was not seen stays assumed.
 
-    Start, wake and park times are those of the snapshot's instances. Token speeds come from the
-    recorded trace's warm streams that overlapped no other request: the simulator adds contention.
+    Start, wake and park times and parked sizes are those of the snapshot's instances. Token speeds
+    come from warm streams that overlapped no other request: the simulator adds contention itself.
     """
     trace = trace.sort_values("time_s")
     ends = trace["time_s"] + trace["total_s"]
@@ -73,7 +74,11 @@ def measured_traits(trace: "pd.DataFrame", snapshot: Snapshot) -> dict[str, Trai
     for resident in (resident for node in snapshot.nodes for resident in node.residents):
         placement = resident.placement
         times = {name: getattr(placement, name) for name in ("start_s", "wake_s", "park_s")}
-        figures.setdefault(placement.model, {}).update({k: s for k, s in times.items() if s})
+        found = figures.setdefault(placement.model, {})
+        found.update({name: seconds for name, seconds in times.items() if seconds})
+        if resident.parked:
+            on_gpus = [size for pool, size in resident.claims.items() if pool != RAM]
+            found["parked_bytes"] = max(on_gpus, default=resident.claims.get(RAM))
     known = snapshot.config["models"]
     return {model: Traits(**found) for model, found in figures.items() if model in known}
 

@@ -1,6 +1,9 @@
 """Every notebook runs, and is saved with its plots."""
 
+import os
 import re
+import subprocess
+import sys
 import uuid
 
 import nbformat
@@ -49,3 +52,13 @@ def test_it_uses_the_public_api_and_its_outputs_hold_no_paths(path):
     for output in outputs(notebook):
         output.get("data", {}).pop("image/png", None)
         assert not re.search(r"(?<![<\w])/[a-z]+/\w", str(output))
+
+
+@pytest.mark.optin
+def test_a_started_roost_ends_with_a_python_that_is_killed(tmp_path):
+    mark = uuid.uuid4().hex
+    config = {"models": {"m": {"source": str(smol_gguf())}}}
+    script = f"import os, roost; roost.start({config}).load('m'); os.kill(os.getpid(), 9)"
+    env = {**os.environ, MARK: mark, "ROOST_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
+    assert subprocess.run([sys.executable, "-c", script], env=env).returncode == -9
+    eventually(lambda: not marked(mark))

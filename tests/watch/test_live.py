@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import roost as api
+from tests.notebooks.running import FOLDER, executed
 from tests.support.running import eventually
 from tests.watch.cases import ADMIN_KEY, API_KEY, HOSTILE
 
@@ -116,6 +117,13 @@ def test_replay_sends_the_lengths_asked_for(cluster):
     ]
     with pytest.raises(api.RoostError, match="no model named 'typo'"):
         cluster.replay([(0.0, "typo", 1, 1)])
+
+
+def test_the_live_notebook_only_reads_from_a_roost_that_it_finds(roost):
+    list(roost.chat("chat", stream=True))
+    before = roost.client.trace()
+    executed(FOLDER / "4-live-cluster.ipynb", ROOST_URL=roost.url, ROOST_ADMIN_KEY=ADMIN_KEY)
+    assert roost.client.trace() == before
 
 
 def test_metrics_answer_while_the_controller_is_away(roost):

@@ -12,8 +12,9 @@ class Demand:
 
     __slots__ = ("_at", "_expected", "_long", "_short")
 
-    def __init__(self) -> None:
-        self._short = self._long = self._at = 0.0
+    def __init__(self, per_s: float = 0.0, now: float = 0.0) -> None:
+        self._short = self._long = per_s
+        self._at = now
         self._expected = 0
 
     def add(self, now: float, requests: int) -> None:

@@ -113,6 +113,8 @@ class LeastRecentlyUsed:
 
         def fits_without(count: int) -> bool:
             rest = _without(snapshot, {r.id: r for r in oldest_first[:count]}, busy_gpus=True)
+            if not _may_hold(rest, allowed.placement, policy):
+                return False
             plan = plan_fit(rest, whole, policy)
             if isinstance(plan, Plan) and _as_good(plan.placement, allowed.placement):
                 plans[count] = plan
@@ -133,6 +135,20 @@ class LeastRecentlyUsed:
         if resident.pinned or resident.protected or resident.priority > request.rules.priority:
             return False
         return resident.placement.model != request.model and (self._drains or not resident.drain_s)
+
+
+def _may_hold(snapshot: Snapshot, best: Placement, policy: FitPolicy) -> bool:
+    """A quick test that spares the planner most of its refusals."""
+    part = best.parts[0]
+    if (
+        len(best.parts) > 1
+        or len(part.gpus) != 1
+        or best.offloaded
+        or part.gpus[0] not in part.claims
+    ):
+        return True
+    rooms = (_room(node, gpu, policy) for node in snapshot.nodes for gpu in node.gpus)
+    return max(rooms, default=0) >= 0.9 * part.claims[part.gpus[0]]
 
 
 def _fixed(snapshot: Snapshot) -> bool:

@@ -1,10 +1,12 @@
 """The shell of the scheduler's machine."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from placement.measurements import Measurements
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
+from placement.scheduler.demand import Demand
 from placement.scheduler.machine import Scheduler
 from placement.scheduler.tactics import Tactics
 
@@ -38,6 +40,10 @@ class Control:
         for host in world.hosts.values():
             host.tick()
         world.gateway.ask_again()
+
+    def recall(self, demand: Mapping[str, float]) -> None:
+        for name, model in self.scheduler.cluster.models.items() if self.scheduler else ():
+            model.demand = Demand(demand.get(name, 0.0), self._world.clock.now)
 
     def crash(self) -> None:
         self.scheduler = None

@@ -1,5 +1,6 @@
 """From what a user has (files, records or plain data) to a run's result."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
@@ -91,7 +92,11 @@ def setting_of(config: Config, hardware: Machines) -> Setting:
     if len(hardware.nodes) > MAX_NODES:
         raise InputError(f"{where}: a simulation has at most {MAX_NODES} nodes; list fewer")
     residents = {r.id: r for node in hardware.nodes for r in node.residents}.values()
+    demand: defaultdict[str, float] = defaultdict(float)
+    for resident in residents:
+        demand[resident.placement.model] += resident.requests_per_s
     return Setting(
+        demand=demand,
         catalogue=catalogue,
         inspections=inspections,
         nodes=[emptied(node) for node in hardware.nodes],

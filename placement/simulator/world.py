@@ -79,6 +79,8 @@ class Setting:
     """Loaded before time zero."""
     parked: Sequence[Placement] = ()
     """Loaded and parked before those."""
+    demand: Mapping[str, float] = field(default_factory=dict)
+    """Requests each second, as the scheduler has counted them by time zero."""
     tactics: Tactics = field(default_factory=Tactics)
     traits: Mapping[str, Traits] | None = None
     faults: Faults = field(default_factory=Faults)
@@ -123,6 +125,7 @@ class World:
         self._preload(setting.parked, park=True)
         self._preload(setting.resident, park=False)
         self.clock.at(-SETTLE_S, self.control.start, 0.0)
+        self.clock.at(-SETTLE_S, self.control.recall, setting.demand)
         self.clock.at(-SETTLE_S, self._beat)
 
     def join(self, node: NodeView) -> None:

@@ -77,6 +77,14 @@ def test_models_that_the_hardware_file_says_are_running_are_there_at_time_zero()
     assert (result.loads, result.wakes) == (0, 1) and result.requests[0].ttft_s < 0.1
 
 
+def test_their_demand_comes_with_them():
+    models = {name: model("qwen3-14b:Q4_K_M") for name in "abc"}
+    for hot, cold in ("ab", "ba"):
+        running = [{"model": hot, "requests_per_minute": 60}, {"model": cold}]
+        result = run(models, [ask(0, "c"), ask(20, hot)], {"nodes": [node(running=running)]})
+        assert started(result) == ["c"]
+
+
 def test_a_year_between_requests_costs_no_year_of_ticks():
     result = run({"a": small(idle_timeout="1h")}, [ask(0, "a"), ask(3e7, "a")])
     assert result.loads == 2

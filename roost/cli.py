@@ -1,6 +1,7 @@
 """The `roost` command. Only the chosen command's module is imported, so that each starts fast."""
 
 import argparse
+import os
 import sys
 from importlib import import_module
 
@@ -36,7 +37,13 @@ def main(argv: list[str] | None = None) -> int:
             subparser.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     try:
-        return int(args.run(args))
+        status = int(args.run(args))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would flush once more on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except RoostError as error:
         print(f"roost: {error}", file=sys.stderr)
         return error.exit_code

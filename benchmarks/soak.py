@@ -2,7 +2,7 @@
 
 More models are asked for than fit under the cap, in every dialect, and some clients leave early.
 Exits with 1 unless every request ended exactly once, the cap held, no process was orphaned, and
-the gateway's and the controller's memory stayed flat.
+the gateway's and the controller's memory stayed flat. SIGTERM ends it early, with its figures.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import signal
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -44,6 +45,7 @@ CLOSING = {
 }
 FAULT_CODES = {"engine_failed", "engine_stalled", "load_failed"}
 """What a kill or a freeze may rightly cause."""
+ENOUGH = threading.Event()
 WEIGHTS = {"smol-a": 2, "smol-b": 1, "tiny-a": 6, "tiny-b": 4, "tiny-c": 2, "tiny-d": 1}
 
 
@@ -64,7 +66,7 @@ class Soak:
         self.roost, self.rng = roost, random.Random(seed)
         self.runner, self.controller = roost.titled("Runner"), roost.titled("::Controller")
         self.endings, self.faults = Counter(), Counter()
-        self.sent = self.most_strays = 0
+        self.seconds = self.sent = self.most_strays = 0
         self.ok_s, self.stalled_s, self.memory = [], [], []
         self._unexplained = set()
 
@@ -72,11 +74,12 @@ class Soak:
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(self.roost.url, connector=connector) as self.session:
             helpers = [asyncio.create_task(work) for work in (self.disturb(fault_s), self.watch())]
-            end = time.monotonic() + seconds
+            began = time.monotonic()
             async with asyncio.TaskGroup() as requests:
-                while time.monotonic() < end:
+                while self.seconds < seconds and not ENOUGH.is_set():
                     requests.create_task(self.request())
                     await asyncio.sleep(self.rng.expovariate(rate))
+                    self.seconds = time.monotonic() - began
                 for helper in helpers:
                     if not helper.cancel():
                         helper.result()
@@ -200,7 +203,7 @@ def soak(folder, args):
     }
     ranks = statistics.quantiles(run.ok_s, n=100, method="inclusive")
     return {
-        "seconds": args.seconds,
+        "seconds": round(run.seconds),
         "requests": run.sent,
         "endings": dict(run.endings.most_common()),
         "faults": dict(sorted(run.faults.items())),
@@ -221,7 +224,7 @@ def main():
     parser.add_argument("--fault-every", type=float, default=5, help="mean seconds between faults")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that Roost is stopped too.
+    signal.signal(signal.SIGTERM, lambda *_: ENOUGH.set())
     folder = Path(tempfile.mkdtemp(prefix="roost-soak-"))
     report = soak(folder, args)
     print(json.dumps(report, indent=2))

@@ -17,7 +17,7 @@ RAISE_FACTOR = 1.15
 LONGEST_PAUSE_S = 60.0
 FREE_CRASHES = 3
 HEALTHY_AFTER_S = 10.0
-"""An instance that stays ready this long clears its model's record of failures."""
+"""An instance that has answered, or stays ready this long, clears its model's record of crashes."""
 
 
 def take_ending(cluster: Cluster, model: Model, ending: Ending, last: InstanceReport) -> None:

@@ -77,7 +77,7 @@ def tend(cluster: Cluster, model: Model) -> None:
     timeout_s = model.spec.idle_timeout
     for instance in sorted(instances, key=lambda i: (-i.idle_s, i.id)):
         ready = instance.phase is Phase.READY
-        if ready and instance.phase_s > HEALTHY_AFTER_S:
+        if instance.cache_s or (ready and instance.phase_s > HEALTHY_AFTER_S):
             model.crashes = 0
         if instance.phase in QUEUED:
             if instance.phase_s > GRACE_S and spare > 0 and not _wanted(model, serving):

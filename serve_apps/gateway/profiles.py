@@ -105,4 +105,4 @@ class ProfileUse:
             error = next(errors, None)
         except (msgspec.DecodeError, RecursionError):
             return "it is not JSON"
-        return error and f"{error.json_path} breaks the schema's `{error.validator}`"
+        return f"{error.json_path} breaks the schema's `{error.validator}`" if error else None

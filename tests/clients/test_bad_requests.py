@@ -2,11 +2,13 @@
 
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 
 from fit.units import MiB
 from serve_apps.gateway.bodies import MAX_CONTAINERS, MAX_DEPTH
+from serve_apps.gateway.errors import STATUSES
 from serve_apps.gateway.server import MAX_BODY_BYTES, MAX_HEADER_BYTES, MAX_HEADERS
 from tests.support.running import eventually
 from tests.support.traffic import CANARY, PROMPT, chat_body, post
@@ -112,6 +114,12 @@ def test_roosts_own_page_is_let_in(roost):
 def test_an_engines_other_routes_cannot_be_reached(roost):
     for path in ("/slots", "/v1/../slots", "/completion", "/v1/audio/speech"):
         assert post(roost, GOOD, path).json["error"]["code"] == "not_found"
+
+
+def test_the_manual_gives_every_error_code_with_its_status():
+    rows = (Path(__file__).parents[2] / "docs/http-api.md").read_text().splitlines()
+    for code, status in STATUSES.items():
+        assert any(f"`{code}`" in row and f"| {status} |" in row for row in rows), code
 
 
 def test_a_corrupt_state_file_is_named_and_kept(roost):

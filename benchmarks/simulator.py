@@ -9,7 +9,7 @@ import time
 from placement.simulator import simulate, workloads
 
 CASES = {
-    "all fit: 8 models on 2 H100, 10 requests/s": (8, ["H100"] * 2, 10.0, "llama-3.1-8b"),
+    "all fit: 8 models on 2 H100, 3 requests/s": (8, ["H100"] * 2, 3.0, "llama-3.1-8b"),
     "parking: 12 vLLM models on 2 H100, 5 requests/s": (12, ["H100"] * 2, 5.0, "llama-3.1-8b"),
     "restarts: 6 llama.cpp models on a 4090, 1 request/s": (
         *(6, ["RTX 4090"], 1.0),

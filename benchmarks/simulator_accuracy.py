@@ -111,7 +111,8 @@ def main(traces, model, ram_bytes, folder):
             f"({result.ttft['mean'] / real['mean_s'] - 1:+.0%}); p95 {real['p95_s']:.3f} and "
             f"{result.ttft['p95']:.3f}; failures {real['failures']} and {result.failures}; "
             f"loads {log.count(' starts on ')} and {result.loads}; "
-            f"wakes {log.count(' wakes on ')} and {result.wakes}"
+            f"wakes {log.count(' wakes on ')} and {result.wakes}",
+            flush=True,
         )
 
 

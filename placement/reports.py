@@ -33,6 +33,7 @@ class Phase(StrEnum):
         return "stopping" if self in GOING else self.value
 
 
+AT_REST = frozenset({Phase.READY, Phase.PARKED})
 QUEUED = frozenset({Phase.START_QUEUED, Phase.WAKE_QUEUED})
 LOADING = frozenset({Phase.STARTING, Phase.WAKING})
 COMING = QUEUED | LOADING

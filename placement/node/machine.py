@@ -10,8 +10,7 @@ from dataclasses import replace
 
 from fit.launch import Engine
 from fit.plan import Victim
-from fit.request import FitPolicy
-from fit.room import room_bytes
+from fit.room import headroom_bytes, room_bytes
 from fit.snapshot import Abilities, Pool
 from fit.units import format_duration, format_size
 from placement import orders
@@ -24,6 +23,7 @@ from placement.node.instance import Instance, larger
 from placement.node.memory import unexplained_bytes
 from placement.probes.sample import Sample
 from placement.reports import (
+    AT_REST,
     DRAINING,
     GOING,
     LOADING,
@@ -78,12 +78,12 @@ class Node:
     def tick_s(self) -> float:
         return min(1.0, self.policy.stall_timeout / 8)
 
-    def room(self, pool: Pool, policy: FitPolicy | None = None) -> int | None:
+    def room(self, pool: Pool) -> int | None:
         holdings = (
             (instance.claims.get(pool.key, 0), instance.seen.get(pool.key, 0))
             for instance in self.instances.values()
         )
-        return room_bytes(pool, holdings, policy or self.policy.fit)
+        return room_bytes(pool, holdings, self.policy.fit)
 
     def step(self, now: float, event: on.NodeEvent) -> list[do.NodeCommand]:
         self._now, self._out = now, []
@@ -262,6 +262,8 @@ class Node:
 
     def _advance(self) -> None:
         """Move on everything that was waiting for a drain, a release, a GPU or room."""
+        if all(instance.phase in AT_REST for instance in self.instances.values()):
+            return
         for instance in list(self.instances.values()):
             if instance.phase is Phase.RELEASING:
                 if instance.released or self._age(instance) > RELEASE_TIMEOUT_S:
@@ -363,16 +365,13 @@ class Node:
 
     def _shed(self) -> None:
         """When other programs eat half of the headroom, stop the idle instance missed least."""
-        fit = self.policy.fit
-        tight = replace(
-            fit,
-            gpu_headroom_bytes=fit.gpu_headroom_bytes // 2,
-            ram_headroom_bytes=fit.ram_headroom_bytes // 2,
-        )
-        if self._in(STOPPED | {Phase.PARKING}):
-            return
         for pool in (self.sample.ram, *self.sample.gpus):
-            if (self.room(pool, tight) or 0) >= 0:
+            room = self.room(pool)
+            if room is None or room >= 0 or self._in(STOPPED | {Phase.PARKING}):
+                continue
+            claimed = sum(i.claims.get(pool.key, 0) for i in self.instances.values())
+            over_limit = pool.limit_bytes is not None and claimed > pool.limit_bytes
+            if not over_limit and -room <= headroom_bytes(pool, self.policy.fit) // 2:
                 continue
             idle = [
                 (i.order.priority, i.phase is Phase.READY, i.requests.idle_since, i.id)

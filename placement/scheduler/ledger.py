@@ -12,6 +12,7 @@ from placement import orders
 from placement.catalogue import Policy
 from placement.node.instance import larger
 from placement.reports import (
+    AT_REST,
     COMING,
     DRAINING,
     GOING,
@@ -25,7 +26,6 @@ from placement.reports import (
 from placement.scheduler.model import Model
 from placement.scheduler.tactics import Tactics
 
-AT_REST = frozenset({Phase.READY, Phase.PARKED})
 ARRIVAL_S = 0.005
 """How long a waiter is expected to take to reach the instance that it was sent to."""
 NEWS_BYTES = 64 * MiB

@@ -158,7 +158,8 @@ class Scheduler:
     def _learn(self, node: str, instance: InstanceReport, last: InstanceReport | None) -> None:
         cluster, placement = self.cluster, instance.placement
         known = last.measured if last else UNMEASURED
-        if instance.measured != known and placement.parts[0].node == node:
+        fresh = instance.measured is not known and instance.measured != known
+        if fresh and placement.parts[0].node == node:
             cluster.measurements.learn(instance.fingerprint, placement.launch, instance.measured)
         model = cluster.models.get(placement.model)
         if model is None or model.revision != instance.revision:

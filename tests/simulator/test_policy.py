@@ -154,6 +154,16 @@ def test_a_model_that_fails_to_load_backs_off_and_others_are_served():
     assert 4 <= len(starts) <= 8 and starts[-1] - starts[-2] > 8 * (starts[1] - starts[0]) / 2
 
 
+def test_crashes_far_apart_bring_no_pause_to_a_model_that_is_often_parked():
+    models = {name: model("smollm2-135m:Q8_0", context=2048) for name in "ab"}
+    world = world_of(models, [node(gpus=[], ram="8GiB")], ram_limit_bytes=400 * MiB)
+    for start in range(0, 200, 20):
+        requests = world.play([ask(start + at, "ab"[at % 2], 10, 5) for at in range(19)])
+        assert max(map(ttft, requests)) < 1
+        host, process = process_of(world, "a")
+        host.kill(process)
+
+
 def test_a_load_that_runs_out_of_memory_is_planned_again_with_a_higher_estimate():
     models = {"a": model("qwen3-14b:Q8_0"), "b": small()}
     nodes = [node(gpus=["22.5GiB"])]

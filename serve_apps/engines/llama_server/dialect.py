@@ -7,13 +7,21 @@ from serve_apps.engines.interface import Unsupported
 
 def translated(route: str, request: dict[str, Any]) -> dict[str, Any] | None:
     """None if the request can go as it came."""
-    tools, choice = request.get("tools"), request.get("tool_choice")
+    if route == "/v1/responses" and (kind := _at(request, "text", "format", "type")):
+        form = {"type": kind, "json_schema": _at(request, "text", "format")}
+        request = request | {"response_format": form}
+        return _with_tools(request, anthropic=False) or request
     anthropic = route == "/v1/messages"
     if anthropic and (request.get("output_format") or _at(request, "output_config", "format")):
         raise Unsupported(
             "llama.cpp does not support `output_config.format` in /v1/messages. "
             "Use a tool, or `response_format` in /v1/chat/completions."
         )
+    return _with_tools(request, anthropic)
+
+
+def _with_tools(request: dict[str, Any], anthropic: bool) -> dict[str, Any] | None:
+    tools, choice = request.get("tools"), request.get("tool_choice")
     if not isinstance(tools, list):
         return None
     for tool in tools:

@@ -41,6 +41,8 @@ MAILBOX_LIMIT = 100_000
 CONSOLE_LIMIT = 1000
 INSPECTION_WAIT_S = 30.0
 ASK_LAPSES_S = 3 * ASK_EVERY_S
+SETTLING_S = 15.0
+"""After a node joins, the time for those that wait to be placed on it before another is asked."""
 EDITION_KEY = b"roost-edition"
 """In Ray's own store, which lasts as long as the cluster: the catalogue that was last applied."""
 
@@ -119,7 +121,7 @@ class Controller:
         self._asks: dict[str, tuple[float, do.AskForNode]] = {}
         self._empty: set[str] = set()
         self._refused = False
-        self._in_service: frozenset[str] = frozenset()
+        self._joined_at = -inf
         self._alarm_at = float("inf")
         self._stopping = asyncio.Event()
         self._beat = asyncio.get_event_loop().create_task(self._tick_forever())
@@ -133,6 +135,8 @@ class Controller:
         line = self._lines.get(node)
         if line is None or line.session != session or line.dismissed:
             return
+        if node not in self._cluster.nodes:
+            self._joined_at = time.monotonic()
         for letter in letters:
             if isinstance(letter, Follow):
                 self._follow(node, letter.models)
@@ -164,16 +168,15 @@ class Controller:
         self._cluster.can_grow = can_grow
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._stopping.wait(), timeout_s)
-        now, nodes = time.monotonic(), frozenset(self._cluster.nodes)
-        if nodes - self._in_service:  # It may be the one that was asked for.
+        now = time.monotonic()
+        if now - self._joined_at < SETTLING_S:
             self._asks.clear()
-        self._in_service = nodes
         self._asks = {name: ask for name, ask in self._asks.items() if now - ask[0] < ASK_LAPSES_S}
         empty, self._empty = self._empty, set()
         refused, self._refused = self._refused, False
         return Wishes(
             stop=self._stopping.is_set(),
-            nodes=nodes,
+            nodes=frozenset(self._cluster.nodes),
             asks=tuple(ask for _, ask in self._asks.values()),
             empty=tuple(sorted(empty)),
             refused=refused,

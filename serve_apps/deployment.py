@@ -3,14 +3,19 @@
 The gateway opens its own socket, because Serve's proxy and handles cost ten times the relay.
 """
 
+import asyncio
+import errno
 import shutil
 import socket
 import tempfile
 import time
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from aiohttp import web
 from ray import serve
 
 from placement.catalogue import Catalogue
@@ -34,6 +39,8 @@ from serve_apps.runner.network import Network
 from serve_apps.settings import NodeSettings
 from serve_apps.tasks import Tasks
 from serve_apps.watch import watch
+
+PORT_RETRY_S = 2.0
 
 
 class NodeService:
@@ -88,12 +95,31 @@ class NodeService:
         inference = Inference(self.catalogue, Dispatcher(router, runners))
         operations = Operations(self.catalogue, router, controller)
         routes = [*endpoints(inference, operations), *watch(inference, operations, name)]
-        server = await listen(routes, settings.keys, settings.host, settings.port)
-        undo.push_async_callback(server.cleanup)
+        opening = partial(listen, routes, settings.keys, settings.host, settings.port)
+        self._server: web.AppRunner | None = None
+        undo.push_async_callback(self._close_gateway)
+        try:
+            self._server = await opening()
+        except OSError as error:
+            if not listener or error.errno != errno.EADDRINUSE:
+                raise
+            controller.note.remote(f"{name} has no gateway while port {settings.port} is in use.")
+            tasks.spawn(self._await_port(opening))
         undo.push_async_callback(agent.close)
         undo.push_async_callback(tasks.cancel)
         await agent.start()
         tasks.spawn(link.run(self._deliver, self._reattached, router.give_up, router.idle_s))
+
+    async def _await_port(self, opening: Callable[[], Awaitable[web.AppRunner]]) -> None:
+        """Several of Ray's nodes may be on one machine. Their runners serve all the same."""
+        while self._server is None:
+            await asyncio.sleep(PORT_RETRY_S)
+            with suppress(OSError):
+                self._server = await opening()
+
+    async def _close_gateway(self) -> None:
+        if self._server:
+            await self._server.cleanup()
 
     def _route_to(self, id: str) -> Route | None:
         instance = self._agent.node.instances.get(id)

@@ -83,11 +83,11 @@ class Fleet:
                 max_restarts=-1,
                 max_concurrency=CONTROLLER_CALLS,
             )
-            .remote(run.catalogue, roost_home())
+            .remote(run.catalogue, roost_home(), len(live_members()))
         )
 
-    def reconcile(self, resting: Collection[str] = ()) -> None:
-        """`resting` holds the ids of the nodes that are to have no runner."""
+    def reconcile(self, resting: Collection[str] = (), silent: Collection[str] = ()) -> None:
+        """Nodes whose ids are `resting` get no runner. Those named in `silent` no longer report."""
         applications = runner_applications()
         live = live_members()
         ids = {member.id[-12:]: member.id for member in live}
@@ -96,7 +96,7 @@ class Fleet:
             for match in applications
             if match["run"] == self._run.id and match["node"] in ids
         }
-        self.members = self._roster.update(live, named)
+        self.members = self._roster.update(live, named, silent)
         wanted = {
             f"roost-{self._run.id}-{member.id[-12:]}-{name}": name
             for name, member in self.members.items()

@@ -25,6 +25,7 @@ class Link:
         self._tasks = tasks
         self._session: int | None = None
         self._outbox: list[ToController] = []
+        self._polling: asyncio.Timeout | None = None
 
     async def attach(self) -> Edition:
         edition: Edition
@@ -59,10 +60,12 @@ class Link:
         receive = self._controller.receive
         while True:
             try:
-                async with asyncio.timeout(SILENCE_S):
+                async with asyncio.timeout(SILENCE_S) as self._polling:
                     letters = await receive.remote(self._node, self._session, idle_s())
             except (RayError, TimeoutError):
                 letters = None
+            finally:
+                self._polling = None
             if letters is None:
                 logger.warning("The controller went away; attaching again.")
                 self._session = None
@@ -87,5 +90,5 @@ class Link:
             raise
         except RayError:
             # A waiter may be lost with them, so begin afresh.
-            if self._session == session:
-                self._session = None
+            if self._session == session and self._polling and not self._polling.expired():
+                self._polling.reschedule(0)

@@ -1,6 +1,6 @@
 """Ray's nodes as Roost knows them: each with a lasting name, and settings from its labels."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,9 @@ from serve_apps.settings import NodeSettings
 HEAD = "node:__internal_head__"
 """A resource that Ray gives only to the head."""
 EVERY_INTERFACE = ("", "0.0.0.0", "::")
+
+Seat = tuple[str, str]
+"""Where a node's gateway is: its address, and the port if a label gives one."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,8 +37,7 @@ class Member:
         )
 
     @property
-    def seat(self) -> tuple[str, str]:
-        """Only one runner can listen here, so a node that takes it is the old one, restarted."""
+    def seat(self) -> Seat:
         return self.ip, self.labels.get("roost/port", "")
 
     def settings(self, common: NodeSettings) -> NodeSettings:
@@ -66,30 +68,31 @@ class Member:
 
 class Roster:
     def __init__(self) -> None:
-        self._members: dict[str, Member] = {}
-        """The live ones, in the order in which they were first seen."""
-        self._names: dict[tuple[str, str], str] = {}
-        """By seat, kept while a node is away unless another needs the name."""
+        self._names: dict[Seat, str] = {}
+        """Kept while a node is away, unless another needs the name."""
 
-    def update(self, live: Iterable[Member], named: Mapping[str, str]) -> dict[str, Member]:
+    def update(
+        self, live: Collection[Member], named: Mapping[str, str], silent: Collection[str] = ()
+    ) -> dict[str, Member]:
         """The nodes that should have a runner, by name. `named` has those that do, by node id.
 
-        Ray takes a while to notice a death, so of two nodes in one seat the later counts.
+        Ray takes a while to notice a death. So a newcomer in the seat of a node whose name is
+        `silent` is taken for that node, restarted.
         """
-        found = {member.id: member for member in live}
-        self._members = {id: old for id, old in self._members.items() if id in found}
-        new = (member for id, member in found.items() if id not in self._members)
-        for member in sorted(new, key=lambda m: (m.id not in named, HEAD not in m.resources, m.ip)):
-            self._members[member.id] = member
-            if member.id in named:
-                self._names[member.seat] = named[member.id]
-        seated = {member.seat: member for member in self._members.values()}
-        roster: dict[str, Member] = {}
-        for seat, member in sorted(seated.items(), key=lambda pair: pair[1].id not in named):
+        roster = {named[member.id]: member for member in live if member.id in named}
+        for name, member in roster.items():
+            self._names.setdefault(member.seat, name)
+        new = (member for member in live if member.id not in named)
+        for member in sorted(new, key=lambda m: (HEAD not in m.resources, m.seat, m.id)):
             base = member.labels.get("roost/name") or member.hostname
-            full = "-".join(filter(None, (base, *seat)))
-            former = self._names.get(seat)
-            choices = (former if former in (base, full) else base, full)
-            name = self._names[seat] = next(c for c in choices if c and c not in roster)
+            full = "-".join(filter(None, (base, *member.seat)))
+            former = self._names.get(member.seat)
+            for name in (full if former == full else base, full, f"{base}-{member.id[-6:]}"):
+                holder = roster.get(name)
+                if holder is None or (
+                    name in silent and holder.seat == member.seat and holder.id in named
+                ):
+                    break
             roster[name] = member
+            self._names.setdefault(member.seat, name)
         return roster

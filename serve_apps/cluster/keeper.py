@@ -36,6 +36,9 @@ class Keeper:
         self._resting: set[str] = set()
         """Nodes left without a runner, so that the autoscaler finds them idle."""
         self._requested: list[dict[str, float]] | None = None
+        self._heard: dict[str, str] = {}
+        """The id of the node that has been in service under each name."""
+        self._silent: set[str] = set()
         self._leaving = threading.Event()
         self._fleet = Fleet(run)
         self._thread = threading.Thread(target=self._keep, name="keeper", daemon=True)
@@ -55,12 +58,13 @@ class Keeper:
     def _keep(self) -> None:
         while not self._leaving.is_set():
             try:
-                self._fleet.reconcile(self._resting)
+                self._fleet.reconcile(self._resting, self._silent)
                 asked = self._fleet.controller.wishes.remote(self._elastic, ROUND_S)
                 wishes: Wishes = ray.get(asked, timeout=ROUND_S + 5)
                 if wishes.stop:
                     serve.delete(self._application, _blocking=False)
                     return
+                self._listen(wishes)
                 if self._elastic:
                     self._scale(wishes)
             except RayError:
@@ -68,6 +72,14 @@ class Keeper:
             except Exception:
                 logger.exception("A round of keeping the fleet failed.")
                 self._leaving.wait(ROUND_S)
+
+    def _listen(self, wishes: Wishes) -> None:
+        self._heard = {
+            name: member.id
+            for name, member in self._fleet.members.items()
+            if name in wishes.nodes or self._heard.get(name) == member.id
+        }
+        self._silent = self._heard.keys() - wishes.nodes
 
     def _scale(self, wishes: Wishes) -> None:
         members, controller = self._fleet.members, self._fleet.controller

@@ -18,6 +18,7 @@ import yaml
 
 from roost.client import Client
 from serve_apps.embedded import EMBEDDED_ENVIRONMENT, QUIET_ENVIRONMENT
+from tests.support.loopback import own_network
 from tests.support.running import MARK, alive, eventually, free_port
 
 BIN = Path(sys.executable).parent
@@ -133,6 +134,7 @@ class Cluster:
             "PYTHONUNBUFFERED": "1",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_REPORT_URL": "nowhere",
+            "RAY_raylet_start_wait_time_s": str(START_S),
             "RAY_TMPDIR": self._temp,
             "ROOST_API_KEY": API_KEY,
             "ROOST_ADMIN_KEY": ADMIN_KEY,
@@ -151,6 +153,10 @@ class Cluster:
         )
 
     def __enter__(self):
+        self._network = contextlib.ExitStack()
+        # `ray start` asks the kernel for its route to a public address, though it sends nothing.
+        with contextlib.suppress(PermissionError):
+            self._network.enter_context(own_network())
         try:
             self.head.start().started()
         except BaseException:
@@ -162,6 +168,7 @@ class Cluster:
         for node in self.nodes.values():
             node.kill()
             node.openai.close()
+        self._network.close()
         shutil.copytree(
             Path(self._temp, "ray/session_latest/logs"), self.folder / "logs", dirs_exist_ok=True
         )
@@ -169,8 +176,12 @@ class Cluster:
 
     def add(self, name, options=(), **settings):
         ip, options = f"127.0.0.{2 + len(self.nodes)}", [f"--address={self.address}", *options]
-        self.nodes[name] = Node(self, name, ip, options=options, **settings).start()
-        return self.nodes[name]
+        sockets = Path(self._temp, "ray/session_latest/sockets")
+        before = {*sockets.glob("raylet*")}
+        node = self.nodes[name] = Node(self, name, ip, options=options, **settings).start()
+        # Nodes that start together may choose the same names for their sockets.
+        eventually(lambda: {*sockets.glob("raylet*")} - before or node.process.poll(), START_S)
+        return node
 
     def write(self, catalogue):
         self.config.write_text(yaml.safe_dump(json.loads(json.dumps(catalogue, default=str))))

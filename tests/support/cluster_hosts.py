@@ -5,9 +5,7 @@ enters. So nothing that runs here can reach, or change, the real network.
 """
 
 import contextlib
-import ctypes
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -17,11 +15,15 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.loopback import own_network
 from tests.support.running import eventually
 
 NETWORK, ROUTER = "192.0.2.0/24", "192.0.2.1"
 HOME = "/mnt/home"
-_NEW_NETWORK = 0x40000000
+_BRIDGE = f"""
+link add lan address 02:00:00:00:00:01 up type bridge
+address add {ROUTER}/24 dev lan
+"""
 _BOOT = """
 set -e
 hostname {name}
@@ -126,6 +128,8 @@ def hosts(folder, addresses):
     )
     made = {}
     with own_network():
+        run("ip", "-batch", "-", input=_BRIDGE)
+        run("nft", "-f", "-", input=_STRAYS)
         try:
             for name, ip in addresses.items():
                 made[name] = Host(name, ip, folder / name, folder / "key", names)
@@ -143,22 +147,3 @@ def stray_packets():
     return sum(
         entry.get("counter", {}).get("packets", 0) for entry in json.loads(listed)["nftables"]
     )
-
-
-@contextlib.contextmanager
-def own_network():
-    libc = ctypes.CDLL(None, use_errno=True)
-    with Path("/proc/thread-self/ns/net").open() as original:
-        if libc.unshare(_NEW_NETWORK):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        try:
-            commands = f"""
-                link set lo up
-                link add lan address 02:00:00:00:00:01 up type bridge
-                address add {ROUTER}/24 dev lan
-            """
-            run("ip", "-batch", "-", input=commands)
-            run("nft", "-f", "-", input=_STRAYS)
-            yield
-        finally:
-            libc.setns(original.fileno(), _NEW_NETWORK)

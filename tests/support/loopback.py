@@ -1,6 +1,15 @@
-"""Keeps a test's Python processes to loopback, and notes every host that they tried."""
+"""Keeps a test's processes to loopback, and notes every host that its Python ones tried."""
 
-LOCAL = ("unix", "::1", "localhost", "None")
+import contextlib
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+from pathlib import Path
+
+_NEW_NETWORK, _SET_FLAGS, _UP = 0x40000000, 0x8914, 1
+LOCAL = ("unix", "::1", "0.0.0.0", "localhost", "None")
 _WATCHER = f"""
 import os, sys
 
@@ -26,3 +35,18 @@ def watch_hosts(folder):
 
 def hosts_tried(folder):
     return set((folder / "hosts").read_text().split()) - set(LOCAL)
+
+
+@contextlib.contextmanager
+def own_network():
+    """Moves this thread, and all that it starts, to a network of loopback alone. Needs root."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    with Path("/proc/thread-self/ns/net").open() as original:
+        if libc.unshare(_NEW_NETWORK):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        try:
+            with socket.socket() as control:
+                fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+            yield
+        finally:
+            libc.setns(original.fileno(), _NEW_NETWORK)

@@ -24,7 +24,7 @@ RPC_ENVIRONMENT = {"GGML_RPC_NO_RDMA": "1"}
 """RDMA would leave the trusted network."""
 LOST_PART = Sign(
     Cause.CRASHED,
-    r"Remote RPC server crashed|Failed to connect to \S+",
+    r"ggml-rpc\.cpp:\d+|Failed to connect to \S+",
     "lost its connection to another node of its split",
     "Check that the nodes reach each other on policy.trusted_network, and run the same build.",
 )

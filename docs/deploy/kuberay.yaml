@@ -1,0 +1,86 @@
+# Roost on KubeRay. First build an image with this checkout installed, and make the Secret:
+#
+#   FROM python:3.12
+#   COPY . /opt/roost
+#   RUN pip install --constraint /opt/roost/constraints.txt /opt/roost
+#
+#   kubectl create secret generic roost --from-literal=RAY_AUTH_TOKEN=$(openssl rand -hex 32) \
+#     --from-literal=ROOST_API_KEY=$(openssl rand -hex 32) \
+#     --from-literal=ROOST_ADMIN_KEY=$(openssl rand -hex 32)
+#
+# Then apply this file, and start Roost:
+#
+#   kubectl exec service/roost -c ray -- serve deploy /etc/roost/serve.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: roost}
+data:
+  models.yaml: |
+    models:
+      smol: {source: "hf://HuggingFaceTB/SmolLM2-135M-Instruct", device: any}
+  serve.yaml: |
+    proxy_location: Disabled
+    applications:
+      - name: roost
+        import_path: roost.deploy:application
+        route_prefix: null
+        args: {config: /etc/roost/models.yaml, host: 0.0.0.0, port: 8080, autoscale: true}
+  # Without such a file in its home folder, the head probes the cloud metadata services.
+  ray_bootstrap_config.yaml: |
+    provider: {type: kuberay}
+---
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata: {name: roost}
+spec:
+  rayVersion: "2.61.0"
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: 60
+    env: &environment
+      - {name: RAY_AUTH_MODE, value: token}
+      - name: RAY_AUTH_TOKEN
+        valueFrom: {secretKeyRef: {name: roost, key: RAY_AUTH_TOKEN}}
+      - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+      - {name: RAY_USAGE_STATS_REPORT_URL, value: nowhere}
+      - {name: RAY_memory_monitor_refresh_ms, value: "0"}
+      - {name: RAY_worker_niceness, value: "0"}
+  headGroupSpec:
+    rayStartParams: {object-store-memory: "200000000"}
+    template:
+      spec:
+        containers:
+          - name: ray
+            image: registry.example.com/roost:0.1.0
+            env: *environment
+            envFrom: [{secretRef: {name: roost}}]
+            resources: {limits: {cpu: "4", memory: 16Gi}}
+            volumeMounts:
+              - {name: roost, mountPath: /etc/roost}
+              - name: roost
+                mountPath: /root/ray_bootstrap_config.yaml
+                subPath: ray_bootstrap_config.yaml
+        volumes: [{name: roost, configMap: {name: roost}}]
+  workerGroupSpecs:
+    - groupName: gpu
+      replicas: 1
+      minReplicas: 1
+      maxReplicas: 4
+      rayStartParams: {object-store-memory: "200000000"}
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: ray
+              image: registry.example.com/roost:0.1.0
+              env: *environment
+              resources: {limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: roost}
+spec:
+  # The head is never let go, so its gateway is the steady way in.
+  selector: {ray.io/cluster: roost, ray.io/node-type: head}
+  ports: [{name: http, port: 8000, targetPort: 8080}]

@@ -10,6 +10,8 @@ import itertools
 import json
 import os
 import secrets
+import statistics
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +43,15 @@ def generated(seconds, seed):
 def one_request(running, model):
     (result,) = uvloop.run(replay(running.port, [Arrival(0, model, 17, 4)], secrets.randbits(32)))
     return result
+
+
+def cold_start_s(running):
+    """The median first token of models that it has never run, their files in the page cache."""
+    waits = []
+    for model in names("m"):
+        time.sleep(0.3)
+        waits.append(one_request(running, model).ttft_s)
+    return statistics.median(waits)
 
 
 def play(running, family, trace, seed):
@@ -124,6 +135,7 @@ def main():
                 for count, group in itertools.groupby(traces.items(), resident):
                     limits = {"resident": count, "cap_bytes": int((cap or 0) * sizes["m0"])}
                     with Running(system, replace(setup, **limits, **settings[system])) as running:
+                        limits["cold_s"] = cold_start_s(running)
                         for workload, (family, trace) in group:
                             row = {"system": system, "cap": cap, "workload": workload, "seed": seed}
                             row |= limits | settings[system] | play(running, family, trace, seed)

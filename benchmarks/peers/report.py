@@ -19,7 +19,7 @@ TITLES = {
     "floor": "All resident",
 }
 PEERS = ("router", "ollama", "serve")
-MEDIANS = ("mean_s", "p95_s", "tokens_per_s", "loads")
+MEDIANS = ("mean_s", "p95_s", "tokens_per_s", "loads", "cold_s")
 
 
 def cells(results):
@@ -64,8 +64,9 @@ def print_tables(results):
         ]
         _row(workload, cap, *waits, " / ".join(ratios))
     print()
-    _row("System", "Cap", "Tokens/s", "Loads", "Failures", "Engines' peak", "All processes' peak")
-    _row(*["---"] * 7)
+    titles = ("Cold start", "Tokens/s", "Loads", "Failures", "Engines' peak", "With the server")
+    _row("System", "Cap", *titles)
+    _row(*["---"] * 8)
     for cap in dict.fromkeys(cap for _, cap in table):
         for system in systems:
             rows = [row[system] for (_, c), row in table.items() if c == cap and system in row]
@@ -75,6 +76,7 @@ def print_tables(results):
             _row(
                 TITLES[system],
                 cap,
+                f"{statistics.median(row['cold_s'] for row in rows):.2f} s",
                 f"{statistics.fmean(row['tokens_per_s'] for row in rows):.0f}",
                 f"{sum(row['loads'] for row in rows):.0f}",
                 f"{sum(row['failures'] for row in rows)} of {sum(row['requests'] for row in rows)}",

@@ -14,11 +14,11 @@ import psutil
 import yaml
 
 from benchmarks.peers.files import LAYERS, names
-from placement.probes.family import Family
 from tests.support.running import eventually, free_port
 
 CONTEXT = 2048
 SAMPLE_S = 0.05
+LOADED_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Running:
             "OLLAMA_KEEP_ALIVE": "-1",
         }
         self._stop = threading.Event()
-        self._engines = {}
+        self._loaded = set()
         self._loads_before = 0
         self.engine_peak_bytes = self.total_peak_bytes = 0
 
@@ -141,7 +141,7 @@ class Running:
     def loads(self):
         if self.system == "serve":
             return self._get("/")["loads"] - self._loads_before
-        return sum(loaded for loaded in list(self._engines.values())) - self._loads_before
+        return len(self._loaded) - self._loads_before
 
     def _get(self, path):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -161,9 +161,7 @@ class Running:
             done.write_text(str(self.setup.threads))
 
     def _watch(self):
-        """Engines are a server's children: for Roost the runner's, spare and guard included."""
-        page_bytes, families = os.sysconf("SC_PAGE_SIZE"), Family(self.process.pid)
-        is_engine = {}
+        page_bytes, roles = os.sysconf("SC_PAGE_SIZE"), {}
 
         def rss(pid):
             with contextlib.suppress(OSError):
@@ -171,22 +169,22 @@ class Running:
             return 0
 
         while not self._stop.wait(SAMPLE_S):
-            if self.system in ("router", "floor", "ollama"):
-                families = Family(self.process.pid)  # They spawn from any thread.
-            pids = families.members()
-            for pid in pids:
-                if pid not in is_engine:
-                    with contextlib.suppress(psutil.Error):
-                        is_engine[pid] = self._is_engine(psutil.Process(pid))
-            sizes = {pid: rss(pid) for pid in pids}
+            roles = {pid: roles.get(pid) or self._role(pid) for pid in psutil.pids()}
+            sizes = {pid: rss(pid) for pid, role in roles.items() if role != "stranger"}
             # The lower of two readings, so that one's fall and another's rise are not both counted.
-            engines = {pid: min(sizes[pid], rss(pid)) for pid in pids if is_engine.get(pid)}
-            for pid, size in engines.items():
-                self._engines[pid] = self._engines.get(pid, False) or size > 64 * 2**20
+            engines = {pid: min(sizes[pid], rss(pid)) for pid in sizes if roles[pid] == "engine"}
+            self._loaded.update(pid for pid, size in engines.items() if size > LOADED_BYTES)
             self.engine_peak_bytes = max(self.engine_peak_bytes, sum(engines.values()))
             self.total_peak_bytes = max(self.total_peak_bytes, sum(sizes.values()))
 
-    def _is_engine(self, process):
-        if self.system == "roost":
-            return any(parent.name().endswith("Runner") for parent in process.parents())
-        return self.system != "serve" and process.pid != self.process.pid
+    def _role(self, pid):
+        """Engines are a server's descendants: for Roost the runner's, spare and guard included."""
+        if pid == self.process.pid:
+            return "server"
+        with contextlib.suppress(psutil.Error):
+            parents = psutil.Process(pid).parents()
+            if self.process.pid in (parent.pid for parent in parents):
+                on_ray = self.system in ("roost", "serve")
+                runs = any(parent.name().endswith(":Runner") for parent in parents)
+                return "engine" if runs or not on_ray else "server"
+        return "stranger"

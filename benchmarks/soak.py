@@ -40,7 +40,7 @@ FRAME_EVENTS = 8
 CLOSING = {
     "/v1/chat/completions": b"data: [DONE]",
     "/v1/completions": b"data: [DONE]",
-    "/v1/responses": b"event: response.completed",
+    "/v1/responses": b'"usage":',
     "/v1/messages": b"event: message_stop",
 }
 FAULT_CODES = {"engine_failed", "engine_stalled", "load_failed"}

@@ -114,9 +114,12 @@ def main():
     args = arguments()
     setup = Setup(args.folder.absolute(), args.llama_server, args.ollama)
     write_models(setup.models)
-    sizes, results = router_engine_bytes(setup), []
     settings_path = setup.folder / "settings.json"
-    settings = json.loads(settings_path.read_text()) if settings_path.exists() else {"roost": {}}
+    if settings_path.exists():
+        settings = json.loads(settings_path.read_text())
+    else:
+        settings = {"roost": {}, "engine_bytes": router_engine_bytes(setup)}
+    sizes, results = settings["engine_bytes"], []
     for system in set(args.systems) - settings.keys():
         settings[system] = best_settings(
             system, replace(setup, resident=6 if system == "floor" else 2), 0

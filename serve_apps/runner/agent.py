@@ -109,7 +109,8 @@ class Agent:
             raise ApiError("unsupported", str(error)) from None
         body = call.body if adapted is None else msgspec.json.encode(adapted)
         number = next(self._numbers)
-        exchange = Exchange(served, call, body, partial(self._ended, instance, number))
+        ended = partial(self._ended, instance, number)
+        exchange = Exchange(served, call, body, route.placement.launch.context, ended)
         self._exchanges[number] = exchange
         try:
             self._step(

@@ -4,7 +4,6 @@ import re
 
 from serve_apps.calls import ApiError
 from serve_apps.runner.refusals import engine_error
-from serve_apps.runner.responses import Numbering
 
 _ENDS = (b"\n\n", b"\r\n\r\n")
 # Generated text cannot match either, because it stands in JSON strings, which hold no line break.
@@ -23,7 +22,6 @@ class Events:
         self.error: ApiError | None = None
         """The engine's own error event. Nothing from it onwards is passed on."""
         self._path = path
-        self._numbering = Numbering() if path == "/v1/responses" else None
         self._held = self._latest = b""
 
     @property
@@ -42,4 +40,4 @@ class Events:
             chunk = chunk[: found.start()]
         if b"data:" in chunk:
             self._latest = chunk
-        return self._numbering.apply(chunk) if self._numbering else chunk
+        return chunk

@@ -9,9 +9,12 @@ import aiohttp
 from serve_apps.calls import ApiError, Broken, Call, Missed
 from serve_apps.runner.events import Events
 from serve_apps.runner.refusals import engine_error
+from serve_apps.runner.responses import Mending
 from serve_apps.runner.served import Served
 
 HEADERS = {"Content-Type": "application/json"}
+STREAM_HEADERS = {**HEADERS, "Connection": "close"}
+"""llama.cpp often drops a connection that is reused straight after a stream."""
 PING = b":\n\n"
 """llama.cpp sends this every 30 s, even while its core hangs."""
 DIAGNOSIS_S = 0.25
@@ -22,7 +25,12 @@ class Exchange:
     streamed = False
 
     def __init__(
-        self, served: Served, call: Call, body: bytes, ended: Callable[["Exchange"], None]
+        self,
+        served: Served,
+        call: Call,
+        body: bytes,
+        context: int,
+        ended: Callable[["Exchange"], None],
     ) -> None:
         self.served = served
         self.call = call
@@ -40,6 +48,9 @@ class Exchange:
         self._asking: asyncio.Timeout | None = None
         self._response: aiohttp.ClientResponse | None = None
         self._events = Events(call.path)
+        self._mending = (
+            Mending(call.output_tokens, context) if call.path == "/v1/responses" else None
+        )
         self._cause: ApiError | None = None
 
     def decide(self, refusal: Exception | None) -> None:
@@ -63,11 +74,12 @@ class Exchange:
         if self._cause:
             raise self._cause
         self._began, self.at_work = time.monotonic(), True
+        headers = STREAM_HEADERS if self.call.request.get("stream") else HEADERS
         try:
             try:
                 async with asyncio.timeout(None) as self._asking:
                     response = self._response = await self.served.session.post(
-                        self.call.path, data=self.body, headers=HEADERS, allow_redirects=False
+                        self.call.path, data=self.body, headers=headers, allow_redirects=False
                     )
                     if response.status != 200:
                         raise await self._refusal(response)
@@ -82,6 +94,16 @@ class Exchange:
         self.at_work = self.streamed and self._cause is None
 
     async def read(self) -> bytes:
+        chunk = await self._read()
+        if self._mending is None:
+            return chunk
+        if self.streamed:
+            return self._mending.events(chunk)
+        while more := await self._read():
+            chunk += more
+        return self._mending.whole(chunk)
+
+    async def _read(self) -> bytes:
         assert self._response is not None
         events = self._events
         while events.error is None:

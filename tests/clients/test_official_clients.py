@@ -90,6 +90,15 @@ def test_responses(roost):
     assert (call.name, json.loads(call.arguments)) == ("population", {"city": "Paris"})
 
 
+def test_a_response_that_a_limit_cut_off_is_incomplete(roost):
+    options = {"model": "chat", "input": QUESTION, "temperature": 0}
+    assert roost.openai.responses.create(**options, max_output_tokens=200).status == "completed"
+    cut = roost.openai.responses.create(**options, max_output_tokens=2)
+    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    *_, last = roost.openai.responses.create(**options, max_output_tokens=2, stream=True)
+    assert (last.type, last.response.status) == ("response.incomplete", "incomplete")
+
+
 def test_messages(claude):
     options = {"model": "chat", "messages": ASKED, "extra_body": {"temperature": 0}}
     whole = claude.messages.create(**options, max_tokens=12, system="Be brief.")

@@ -35,6 +35,8 @@ from tests.support.traffic import (
 )
 
 CARD_BYTES = 8 * GiB
+WORTH_PARKING_S = 1.5
+"""An engine that starts as fast as it wakes is rightly stopped."""
 needs_ram = pytest.mark.skipif(
     psutil.virtual_memory().available < 12 * GiB, reason="two vLLMs claim that much real RAM"
 )
@@ -110,6 +112,8 @@ def test_models_go_to_the_cards_that_have_room_by_uuid(machine, serve):
 @needs_ram
 def test_a_displaced_vllm_sleeps_and_wakes_in_the_same_process(machine, serve):
     roost = serve((8, 0), first=machine.sources.vllm, second=machine.sources.vllm)
+    for name in ("first", "second"):
+        machine.vllm.behave(name, start_s=WORTH_PARKING_S)
     pid = ready(roost, "first")["pid"]
     ready(roost, "second")
     assert await_instance(roost, "first", state="parked")["claims"][machine.nvml.uuids[0]] < GiB
@@ -135,7 +139,7 @@ def test_m1_two_vllms_for_one_card_start_one_after_the_other(machine, serve):
 @needs_ram
 def test_m2_a_sleep_that_frees_too_little_ends_in_a_stop(machine, serve):
     roost = serve((8, 0), leaky=machine.sources.vllm, next=machine.sources.vllm)
-    machine.vllm.behave("leaky", sleep_leaves=4 * GiB)
+    machine.vllm.behave("leaky", sleep_leaves=4 * GiB, start_s=WORTH_PARKING_S)
     leaky = psutil.Process(ready(roost, "leaky")["pid"])
     ready(roost, "next")
     assert ("leaky", "slept") in events_of(machine, "leaky")

@@ -2,7 +2,8 @@
 
     python -m benchmarks.simulator_accuracy TRACE.csv... [--model FILE.gguf] [--ram SIZE]
 
-The traces name models m0 to m5. Speeds come from the engine alone, never from the traces.
+The traces name models m0 to m5. Speeds never come from the traces. They are measured twice: on the
+engine alone, and by lone requests through Roost, whose relay shares the same cores.
 """
 
 import argparse
@@ -19,12 +20,15 @@ from fit import Snapshot
 from placement.hardware import Hardware
 from placement.quantities import parse_size
 from placement.simulator import Arrival, Traits, read_trace, simulate
+from placement.simulator.faults import MESSAGE_S
 from tests.support.engines import CHAT, load, order_for, request, rss_bytes, running_host
 from tests.support.models import smol_gguf
 from tests.support.running import Roost
 
 SETTINGS = {"context": 2048, "slots": 1}
 ROUNDS = 5
+SWAP_MESSAGES_S = 4 * MESSAGE_S
+"""The simulator adds these itself: the waiter, the order, the report and the grant."""
 SHORT, LONG, ANSWER = 10, 60, 24
 
 
@@ -85,6 +89,30 @@ async def calibrate(model, logs):
     return Traits(**{key: statistics.median(r[key] for r in rounds) for key in rounds[0]})
 
 
+def through_roost(roost, alone):
+    """The same figures from requests that never overlap: cold, then warm, then after a swap."""
+    asks = [(f"m{at}", SHORT) for at in range(6)]
+    asks += [("m5", words) for words in (SHORT, LONG)] * 6 + [("m0", SHORT), ("m1", SHORT)] * 5
+    results = [
+        asyncio.run(replay(roost.port, [Arrival(0.1, name, words, ANSWER)], seed))[0]
+        for seed, (name, words) in enumerate(asks)
+    ]
+    cold_s, short_s, long_s, woken_s = (
+        statistics.fmean(result.ttft_s for result in group)
+        for group in (results[:6], results[6:18:2], results[7:18:2], results[18:])
+    )
+    word_s = (long_s - short_s) / (LONG - SHORT)
+    return replace(
+        alone,
+        start_s=cold_s - short_s - SWAP_MESSAGES_S,
+        wake_s=max(0.0, woken_s - short_s - alone.park_s - SWAP_MESSAGES_S),
+        prefill_token_s=word_s,
+        request_s=short_s - SHORT * word_s - MESSAGE_S,
+        decode_token_s=sum(r.total_s - r.ttft_s for r in results)
+        / sum(r.tokens - 1 for r in results),
+    )
+
+
 def simulated(config, trace, traits, ram_bytes, cores):
     nodes = Hardware(nodes=[{"name": "a", "ram": "16GiB", "cores": cores}]).views()
     capped = tuple(replace(node, ram=replace(node.ram, limit_bytes=ram_bytes)) for node in nodes)
@@ -94,26 +122,32 @@ def simulated(config, trace, traits, ram_bytes, cores):
 
 
 def main(traces, model, ram_bytes, folder):
-    traits = asyncio.run(calibrate(model, folder))
-    print(traits)
     models = {f"m{at}": shutil.copy(model, folder / f"m{at}.gguf") for at in range(6)}
     config = {"models": {name: {"source": str(path), **SETTINGS} for name, path in models.items()}}
+    alone = asyncio.run(calibrate(model, folder))
+    with Roost(folder / "probe", config, "--ram", str(ram_bytes)) as roost:
+        cores = roost.client.status()["nodes"][0]["cores"]
+        time.sleep(1)
+        calibrations = {"engine alone": alone, "through Roost": through_roost(roost, alone)}
+    print(*(f"{name}: {traits}" for name, traits in calibrations.items()), sep="\n", flush=True)
     for path in traces:
         trace = read_trace(path)
         with Roost(folder / path.stem, config, "--ram", str(ram_bytes)) as roost:
-            cores = roost.client.status()["nodes"][0]["cores"]
             time.sleep(1)
             real = summary(asyncio.run(replay(roost.port, trace)))
-            log = roost.log.read_text()
-        result = simulated(config, trace, traits, ram_bytes, cores)
+            wakes = roost.log.read_text().count(" wakes on ")
         print(
-            f"{path.name}: mean {real['mean_s']:.3f} s real, {result.ttft['mean']:.3f} s simulated "
-            f"({result.ttft['mean'] / real['mean_s'] - 1:+.0%}); p95 {real['p95_s']:.3f} and "
-            f"{result.ttft['p95']:.3f}; failures {real['failures']} and {result.failures}; "
-            f"loads {log.count(' starts on ')} and {result.loads}; "
-            f"wakes {log.count(' wakes on ')} and {result.wakes}",
-            flush=True,
+            f"{path.name}: real mean {real['mean_s']:.3f} s, p95 {real['p95_s']:.3f} s, "
+            f"{wakes} wakes, {real['failures']} failed"
         )
+        for name, traits in calibrations.items():
+            result = simulated(config, trace, traits, ram_bytes, cores)
+            mean_s, p95_s = result.ttft["mean"], result.ttft["p95"]
+            print(
+                f"  simulated, {name}: mean {mean_s:.3f} s ({mean_s / real['mean_s'] - 1:+.0%}), "
+                f"p95 {p95_s:.3f} s, {result.wakes} wakes",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ async def measure(url, seconds):
     small = body(PROMPT_WORDS[0])
     async with aiohttp.ClientSession(url, headers={"Content-Type": "application/json"}) as session:
         await first_chunk_s(session, small)
-        await repeat(small, 1)
+        await repeat(small, 2)
         medians = [statistics.median(await repeat(body(n), seconds)) * 1000 for n in PROMPT_WORDS]
         runs = await asyncio.gather(*(repeat(small, seconds) for _ in range(STREAMS)))
     return *medians, sum(map(len, runs)) / seconds

@@ -47,4 +47,5 @@ if __name__ == "__main__":
     with embedded_ray():
         deploy(sys.argv[1], int(sys.argv[2]))
         print("ready", flush=True)
+        signal.signal(signal.SIGTERM, lambda *_: None)
         signal.pause()

@@ -10,6 +10,7 @@ import random
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -18,7 +19,7 @@ import uvloop
 
 from fit.units import MiB
 from tests.support.models import smol_gguf
-from tests.support.running import Roost
+from tests.support.running import Roost, eventually
 
 WORDS = "river stone king ship garden winter horse bridge storm city forest letter".split()  # noqa: SIM905
 ONE_READY_AND_ONE_PARKED = 360 * MiB
@@ -73,7 +74,7 @@ async def parking(roost, rounds):
             first.append(await stream(session, name, talk, 1))
         for _ in range(rounds):
             for name, talk in talks.items():
-                assert roost.instances(name, "parked"), roost.instances()
+                eventually(partial(roost.instances, name, "parked"), timeout_s=2)
                 for times in (parked, warm):
                     talk += [{"role": "assistant", "content": "Yes."}, user(rng.choice(WORDS))]
                     times.append(await stream(session, name, talk, 1))

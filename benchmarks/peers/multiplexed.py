@@ -66,4 +66,5 @@ def deploy(folder, port, resident, threads, context):
 if __name__ == "__main__":
     with embedded_ray():
         deploy(sys.argv[1], *map(int, sys.argv[2:]))
+        signal.signal(signal.SIGTERM, lambda *_: None)
         signal.pause()

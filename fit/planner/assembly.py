@@ -15,6 +15,8 @@ PROMPT_CACHE_SIZES = (4 * GiB, 1 * GiB, 256 * MiB, 64 * MiB)
 """Few, so that a model's launches repeat and their measurements apply."""
 SPARE_PER_CACHE_BYTE = 16
 SPARE_PER_REPACKED_BYTE = 8
+PARKED_CODE_BYTES = 30 * MiB
+"""The library pages and free heap that llama.cpp gives back too when it parks."""
 UNDER_A_LIMIT = 2
 """Whoever caps the engines' RAM is short of it, so extras need this many times more to spare."""
 
@@ -110,7 +112,7 @@ def _parked_claims(
     if site.sizer.engine is Engine.VLLM:
         host_bytes += sum([usage.weights for usage in footprint.gpus])
     elif site.sizer.engine is Engine.LLAMA_CPP:
-        host_bytes -= footprint.host.compute
+        host_bytes -= footprint.host.compute + PARKED_CODE_BYTES
     gpu_bytes = tuple([usage.overhead for usage in footprint.gpus])
     if seen := job.request.measured.get(sized.launch):
         host_bytes = host_bytes if seen.parked_host_bytes is None else seen.parked_host_bytes

@@ -65,7 +65,7 @@ async def throughput(roost, rounds):
 
 
 async def parking(roost, rounds):
-    """Each turn is asked twice: once of a parked model, and once of the same model, warm."""
+    """Each visit to a model is two turns: one that finds it parked, and one that finds it warm."""
     rng = random.Random()
     talks = {name: [user(" ".join(rng.choices(WORDS, k=1200)))] for name in "ab"}
     first, parked, warm = [], [], []
@@ -81,7 +81,8 @@ async def parking(roost, rounds):
     first_ms, parked_ms, warm_ms = (statistics.median(t) * 1000 for t in (first, parked, warm))
     print(f"first turn {first_ms:.0f} ms, parked {parked_ms:.1f} ms, warm {warm_ms:.1f} ms")
     print(f"parked: {first_ms / parked_ms:.0f} times faster than a first turn, ", end="")
-    print(f"{parked_ms - warm_ms:.1f} ms over warm")
+    extra_s = statistics.median(cold - hot for cold, hot in zip(parked, warm, strict=True))
+    print(f"{extra_s * 1000:.1f} ms over the warm turn that follows it")
 
 
 def main():

@@ -45,10 +45,10 @@ def one_request(running, model):
     return result
 
 
-def cold_start_s(running):
+def cold_start_s(running, family):
     """The median first token of models that it has never run, their files in the page cache."""
     waits = []
-    for model in names("m"):
+    for model in names(family):
         time.sleep(0.3)
         waits.append(one_request(running, model).ttft_s)
     return statistics.median(waits)
@@ -131,15 +131,13 @@ def main():
         traces = given or generated(args.seconds, seed)
         for system in args.systems:
             for cap in [None] if system == "floor" else args.caps:
-                # Roost is given bytes, and a peer the number of models that they hold.
-                def resident(item, system=system, cap=cap):
-                    return most_resident(sizes, item[1][0], cap) if cap and system != "roost" else 6
-
-                for count, group in itertools.groupby(traces.items(), resident):
+                for family, group in itertools.groupby(traces.items(), lambda item: item[1][0]):
+                    # Roost is given bytes, and a peer the number of models that they hold.
+                    count = most_resident(sizes, family, cap) if cap else len(names(family))
                     limits = {"resident": count, "cap_bytes": int((cap or 0) * sizes["m0"])}
                     with Running(system, replace(setup, **limits, **settings[system])) as running:
-                        limits["cold_s"] = cold_start_s(running)
-                        for workload, (family, trace) in group:
+                        limits["cold_s"] = cold_start_s(running, family)
+                        for workload, (_, trace) in group:
                             row = {"system": system, "cap": cap, "workload": workload, "seed": seed}
                             row |= limits | settings[system] | play(running, family, trace, seed)
                             results.append(row)

@@ -88,18 +88,23 @@ def plot(results, path):
     from matplotlib.figure import Figure
 
     table = cells(results)
-    tightest = min(cap for _, cap in table)
-    rows = {workload: row for (workload, cap), row in table.items() if cap == tightest}
-    colours = ("#0b7a5c", "#5b7db1", "#c98a3b", "#9a6fb0", "#c4c4c4")
-    figure = Figure(figsize=(12, 2.7), layout="constrained")
-    for axes, (workload, row) in zip(
-        figure.subplots(1, len(rows), sharey=True), rows.items(), strict=True
-    ):
-        bars = axes.barh(list(TITLES.values()), [row[s]["mean_s"] for s in TITLES], color=colours)
-        axes.bar_label(bars, fmt="%.2f", padding=2)
-        axes.set(title=workload, xticks=[], xmargin=0.3, ylim=(4.6, -0.6))
+    caps, workloads = (list(dict.fromkeys(key[at] for key in table)) for at in (1, 0))
+    systems = [s for s in TITLES if all(s in row for row in table.values())]
+    colours = dict(zip(TITLES, ("#0b7a5c", "#8a97a8", "#c98a3b", "#9a6fb0", "#ccc"), strict=True))
+    figure, width = Figure(figsize=(10, 3.2), layout="constrained"), 0.8 / len(systems)
+    panels = figure.subplots(1, len(caps), sharey=True, squeeze=False)[0]
+    for axes, cap in zip(panels, caps, strict=True):
+        for at, system in enumerate(systems):
+            places = [row + at * width for row in range(len(workloads))]
+            means = [table[workload, cap][system]["mean_s"] for workload in workloads]
+            bars = axes.barh(places, means, width, color=colours[system], label=TITLES[system])
+            axes.bar_label(bars, fmt="%.2f", padding=2)
+        axes.set_yticks([row + 0.4 - width / 2 for row in range(len(workloads))], workloads)
+        axes.set(title=f"Six models, memory for {cap:g}", xticks=[], xmargin=0.15)
+        axes.set_ylim(len(workloads) - 0.3, -0.5)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(f"Mean seconds to first token: six models, memory for {tightest}, on two cores")
+    panels[-1].legend(frameon=False, loc="upper right")
+    figure.suptitle("Mean seconds to first token on two CPU cores (lower is better)")
     figure.savefig(path, dpi=110)
 
 

@@ -164,8 +164,17 @@ class Agent:
     def _step(self, event: on.NodeEvent) -> None:
         commands = self.node.step(time.monotonic(), event)
         self._share_cores()
+        # In mid-swap a report tells the controller nothing that it waits for, and slows the swap.
+        mid_swap = isinstance(event, (on.OrderReceived, on.EngineParked)) and any(
+            isinstance(command, (do.ParkEngine, do.WakeEngine)) for command in commands
+        )
         for command in commands:
-            self._do(command)
+            if not isinstance(command, do.SendReport):
+                self._do(command)
+                continue
+            self._tend_spare()
+            if not mid_swap:
+                self._send(NodeReported(report=command.report))
 
     async def _sampled(self, event: Callable[..., on.NodeEvent]) -> None:
         """Step with an event and a later sample."""
@@ -188,9 +197,6 @@ class Agent:
                 self._exchanges[command.request].abort(Broken(command.code, command.message))
             case do.CountPrompt():
                 spawn(self._count(command.instance, command.request))
-            case do.SendReport():
-                self._send(NodeReported(report=command.report))
-                self._tend_spare()
             case do.TickSoon() if not self._early_tick:
                 self._early_tick = True
                 spawn(self._tick_after(command.delay_s))

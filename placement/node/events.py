@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from placement.catalogue import Catalogue
 from placement.failures import Failure
 from placement.orders import Order
 from placement.probes.sample import Sample
@@ -10,6 +11,11 @@ from placement.probes.sample import Sample
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Ticked:
     sample: Sample
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CatalogueChanged:
+    catalogue: Catalogue
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -98,6 +104,7 @@ class RequestEnded:
 
 NodeEvent = (
     Ticked
+    | CatalogueChanged
     | OrderReceived
     | EngineSpawned
     | EngineReadied

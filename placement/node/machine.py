@@ -14,7 +14,7 @@ from fit.room import headroom_bytes, room_bytes
 from fit.snapshot import Abilities, Pool
 from fit.units import format_duration, format_size
 from placement import orders
-from placement.catalogue import Policy
+from placement.catalogue import Catalogue, Policy
 from placement.failures import Cause, Failure
 from placement.node import commands as do
 from placement.node import events as on
@@ -90,6 +90,8 @@ class Node:
         match event:
             case on.RequestArrived():
                 return self._arrive(event)
+            case on.CatalogueChanged():
+                self._adopt(event.catalogue)
             case on.Ticked():
                 self._observe(event.sample)
                 self._expire()
@@ -104,6 +106,14 @@ class Node:
         self._advance()
         self._out.append(do.SendReport(report=self._report()))
         return self._out
+
+    def _adopt(self, catalogue: Catalogue) -> None:
+        """Pins and priorities change without a restart, and decide what is shed."""
+        self.policy = catalogue.policy
+        for instance in self.instances.values():
+            if spec := catalogue.models.get(instance.model):
+                pinned = spec.pinned or spec.replicas.min > 0
+                instance.order = replace(instance.order, priority=spec.priority, pinned=pinned)
 
     def _arrive(self, event: on.RequestArrived) -> list[do.NodeCommand]:
         instance = self.instances.get(event.instance)

@@ -96,7 +96,8 @@ class Agent:
         self._orders.put_nowait(order)
 
     def adopt(self, catalogue: Catalogue) -> None:
-        self._library.catalogue, self.node.policy = catalogue, catalogue.policy
+        self._library.catalogue = catalogue
+        self._step(on.CatalogueChanged(catalogue=catalogue))
         self._tasks.spawn(self._library.survey())
 
     async def open(self, route: Route, call: Call) -> Exchange:

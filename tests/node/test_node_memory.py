@@ -3,6 +3,7 @@
 from fit.plan import Victim
 from fit.units import GiB
 from placement import orders
+from placement.catalogue import Catalogue, ModelSpec, Policy
 from placement.failures import Cause
 from placement.node import events as on
 from placement.node.commands import KillEngine, ParkEngine, StartEngine, WakeEngine
@@ -175,3 +176,14 @@ def test_old_repeated_and_early_orders_change_nothing(rig):
     ):
         assert rig.order(evict, **numbers) == []
     assert rig.order(evict, epoch=6, number=1) == [KillEngine(instance="a")]
+
+
+def test_a_pin_that_is_applied_later_spares_its_instance_from_shedding(rig):
+    rig.running("older", 8)
+    rig.tick()
+    rig.running("newer", 8)
+    models = {"older": ModelSpec(source="older.gguf", pinned=True)}
+    policy = Policy(gpu_headroom=2**30, ram_headroom=0)
+    rig.step(on.CatalogueChanged(catalogue=Catalogue(models=models, policy=policy)))
+    rig.foreign = 8
+    assert rig.tick() == [KillEngine(instance="newer")]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -76,6 +77,16 @@ def test_a_stream_gives_the_same_text_and_its_usage(roost):
     text = "".join(c.choices[0].delta.content or "" for c in chunks if c.choices)
     assert text == whole.choices[0].message.content
     assert chunks[-1].usage.completion_tokens == whole.usage.completion_tokens
+
+
+def test_streams_that_follow_each_other_at_once_each_reach_the_engine_once(roost):
+    roost.chat("m1")
+    time.sleep(1.5)  # Status is as old as the node's last report.
+    before = roost.instances("m1")[0]["requests"]
+    with ThreadPoolExecutor(24) as pool:
+        list(pool.map(lambda _: list(roost.chat("m1", stream=True, max_tokens=2)), range(24)))
+    time.sleep(1.5)
+    assert roost.instances("m1")[0]["requests"] == before + 24
 
 
 @pytest.mark.parametrize("stream", [False, True])

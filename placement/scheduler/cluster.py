@@ -36,6 +36,7 @@ class Cluster:
         """The nodes that may still take an earlier scheduler's orders."""
         self.kinds: dict[Hashable, dict[str, int]] = {}
         """Nodes of the same hardware and engines, each with its most room on one device."""
+        self._slack = (float("-inf"), 0)
         self.displaced: dict[str, int] = {}
         """The models that were evicted and have not come back, with the room that they need."""
         self.waiting: dict[str, Model] = {}
@@ -70,6 +71,15 @@ class Cluster:
         elif ledger.instances is not before:
             self.index(node, before, ledger.instances)
             self.kinds[ledger.kind][node] = ledger.most_room_bytes()
+
+    def slack_bytes(self) -> int:
+        """No amount of memory, but a figure that rises whenever room comes back anywhere."""
+        if self._slack[0] != self.now:
+            reports = [ledger.report for ledger in self.nodes.values()]
+            free = sum(pool.free_bytes or 0 for r in reports for pool in (r.ram, *r.gpus))
+            claimed = sum(sum(i.claims.values()) for r in reports for i in r.instances)
+            self._slack = self.now, free - claimed
+        return self._slack[1]
 
     def watch(self, node: str) -> None:
         """Have the node report each instance that goes idle, at once."""

@@ -72,6 +72,8 @@ class Model:
     raised: dict[Launch, Measured] = field(default_factory=dict)
     """Footprints assumed for one more try, after a load ran out of memory."""
     reviewed_at: float = -inf
+    lacking_at_bytes: float = -inf
+    """The least slack that the cluster has had since its full shape was last found not to fit."""
     """When a plan that nobody waited for was last tried."""
     asked_at: float = -inf
     """When a new node was last asked for on its behalf."""

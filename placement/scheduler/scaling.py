@@ -1,6 +1,7 @@
 """Instances that no waiter asked for: a model's floor, a hot model's replicas, loading ahead."""
 
 from heapq import nlargest
+from math import inf
 from typing import Any
 
 from fit.explain import describe
@@ -14,6 +15,8 @@ from placement.scheduler.placing import carry_out, find_plan, start_delay_s, vic
 
 REVIEW_S = 5.0
 """The least time between plans that nobody waits for, for one model."""
+HOPELESS_REVIEW_S = 300.0
+"""The same for a degraded instance, while the cluster gains no room."""
 LEAST_BACKLOG_S = 2.0
 LOAD_MEMORY_TICKS = 30
 REPLICA_STAY_S = 60.0
@@ -63,10 +66,16 @@ def scale(cluster: Cluster, model: Model, serving: list[InstanceReport]) -> None
 
 def restore(cluster: Cluster, model: Model, instance: InstanceReport) -> None:
     """Return a degraded instance to its full shape, if that disturbs no other."""
-    if _due(cluster, model):
-        plan = _review(cluster, model, replaces=instance.id, may_evict=False)
-        if isinstance(plan, Plan) and _unhurried(cluster, plan):
-            carry_out(cluster, model, plan, "There is room for its full shape again")
+    if not _due(cluster, model):
+        return
+    slack = cluster.slack_bytes()
+    model.lacking_at_bytes = min(model.lacking_at_bytes, slack)
+    if slack <= model.lacking_at_bytes and cluster.now < model.reviewed_at + HOPELESS_REVIEW_S:
+        return
+    plan = _review(cluster, model, replaces=instance.id, may_evict=False)
+    model.lacking_at_bytes = slack if isinstance(plan, Plan) and plan.placement.degraded else -inf
+    if isinstance(plan, Plan) and _unhurried(cluster, plan):
+        carry_out(cluster, model, plan, "There is room for its full shape again")
 
 
 def load_ahead(cluster: Cluster) -> None:

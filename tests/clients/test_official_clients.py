@@ -75,7 +75,7 @@ def test_usage_comes_at_the_end_of_a_stream(roost):
 
 
 def test_responses(roost):
-    options = {"model": "chat", "input": QUESTION, "max_output_tokens": 40, "temperature": 0}
+    options = {"model": "chat", "input": QUESTION, "max_output_tokens": 200, "temperature": 0}
     assert "Paris" in roost.openai.responses.create(**options).output_text
     with roost.openai.responses.stream(**options) as stream:
         final = stream.get_final_response()

@@ -26,8 +26,8 @@ def _config(*figures: str | int, tied: bool = False, **more: Any) -> dict[str, A
     return {**dict(zip(_KEYS, figures, strict=True)), "tie_word_embeddings": tied, **more}
 
 
-_QWEN_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8}
-_GPT_OSS = {
+_QWEN_EXPERTS: dict[str, Any] = {"num_experts": 128, "num_experts_per_tok": 8}
+_GPT_OSS: dict[str, Any] = {
     "num_experts_per_tok": 4,
     "sliding_window": 128,
     "quantization_config": {"quant_method": "mxfp4"},

@@ -5,6 +5,7 @@ Scalars follow YAML 1.2 (`no` is text, `010` is ten), and keys are always text.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +45,7 @@ def read_tree(content: bytes) -> Node | None:
 
 class _Reader:
     def __init__(self, content: bytes) -> None:
-        self._next = yaml.CBaseLoader(content).get_event
+        self._next: Callable[[], Any] = yaml.CBaseLoader(content).get_event
         self._anchors: dict[str, Node] = {}
         self._values = 0
 

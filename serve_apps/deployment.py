@@ -123,7 +123,7 @@ class NodeService:
 
     def _route_to(self, id: str) -> Route | None:
         instance = self._agent.node.instances.get(id)
-        return instance and Route(instance=id, placement=instance.placement)
+        return Route(instance=id, placement=instance.placement) if instance else None
 
     def _deliver(self, letter: ToNode) -> None:
         if isinstance(letter, Order):

@@ -28,7 +28,7 @@ class Link:
         self._polling: asyncio.Timeout | None = None
 
     async def attach(self) -> Edition:
-        edition: Edition
+        attached: tuple[int, Edition]
         while True:
             try:
                 attached = await self._controller.attach.remote(self._node, self._address)

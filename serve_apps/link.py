@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 from ray.exceptions import RayError, RayTaskError
 
@@ -28,14 +28,13 @@ class Link:
         self._polling: asyncio.Timeout | None = None
 
     async def attach(self) -> Edition:
-        attached: tuple[int, Edition]
         while True:
             try:
                 attached = await self._controller.attach.remote(self._node, self._address)
             except RayError:
                 await asyncio.sleep(RETRY_S)
             else:
-                self._session, edition = attached
+                self._session, edition = cast(tuple[int, Edition], attached)
                 return edition
 
     def send(self, letter: ToController) -> None:

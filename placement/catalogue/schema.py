@@ -106,6 +106,11 @@ class ModelSpec(Section):
             )
         return self
 
+    @property
+    def floor(self) -> int:
+        """The instances that stay ready with no demand."""
+        return max(self.replicas.min, int(self.pinned))
+
     @cached_property
     def rules(self) -> ModelRules:
         return ModelRules(

@@ -112,7 +112,7 @@ class Node:
         self.policy = catalogue.policy
         for instance in self.instances.values():
             if spec := catalogue.models.get(instance.model):
-                pinned = spec.pinned or spec.replicas.min > 0
+                pinned = spec.floor > 0
                 instance.order = replace(instance.order, priority=spec.priority, pinned=pinned)
 
     def _arrive(self, event: on.RequestArrived) -> list[do.NodeCommand]:

@@ -84,8 +84,7 @@ class Model:
 
     @property
     def floor(self) -> int:
-        """The instances that stay ready with no demand."""
-        return max(self.spec.replicas.min, int(self.spec.pinned))
+        return self.spec.floor
 
     def instances(self) -> list[InstanceReport]:
         """Those that stay, each as its first part, or as a part that is not ready yet."""

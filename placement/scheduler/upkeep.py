@@ -55,7 +55,7 @@ def remove_strays(cluster: Cluster, ledgers: Iterable[Ledger]) -> None:
 def needs_tending(model: Model) -> bool:
     """False for most models of a large catalogue on most ticks."""
     spec = model.spec
-    if spec.pinned or spec.replicas.min:
+    if spec.floor:
         return True
     if not model.parts:
         return False

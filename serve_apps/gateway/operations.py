@@ -61,7 +61,7 @@ class Operations:
     async def unload(self, request: web.Request) -> web.Response:
         name = await self._named(request)
         spec = self.catalogue().models[name]
-        if spec.pinned or spec.replicas.min:
+        if spec.floor:
             key = "pinned" if spec.pinned else "replicas.min"
             raise ApiError("pinned", f"{name} is kept loaded by `{key}`. Remove that, and apply.")
         gone = await self.ask("unload", name, UNLOAD_WAIT_S)

@@ -1,4 +1,8 @@
-"""Replays a trace, open loop, against an OpenAI-style server on loopback."""
+"""Replays a trace against an OpenAI-style server on loopback.
+
+Requests are sent at their times whatever is outstanding, except that a conversation's next turn
+quotes the last answer, and so waits for it.
+"""
 
 import asyncio
 import json
@@ -17,7 +21,7 @@ TIMEOUT_S = 120
 
 @dataclass
 class Result:
-    """Seconds count from the request's time in the trace."""
+    """Seconds count from when the request was due."""
 
     ttft_s: float | None = None
     total_s: float = 0.0
@@ -50,8 +54,13 @@ async def replay(port, trace, seed=0):
     jobs = list(zip(bodies(trace, seed), trace, strict=True))
     url = f"http://127.0.0.1:{port}"
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
-        start = time.monotonic()
-        return await asyncio.gather(*(_send(session, body, start + r.time_s) for body, r in jobs))
+        start, sends, last_turns = time.monotonic(), [], {}
+        for body, row in jobs:
+            send = _send(session, body, start + row.time_s, last_turns.get(row.conversation))
+            sends.append(asyncio.create_task(send))
+            if row.conversation:
+                last_turns[row.conversation] = sends[-1]
+        return await asyncio.gather(*sends)
 
 
 def summary(results):
@@ -68,7 +77,10 @@ def summary(results):
     }
 
 
-async def _send(session, body, due):
+async def _send(session, body, due, last_turn):
+    if last_turn:
+        await last_turn
+        due = max(due, time.monotonic())
     await asyncio.sleep(due - time.monotonic())
     result = Result()
     try:

@@ -1,6 +1,8 @@
 """Which of an instance's requests run now, and what their traffic says about the instance."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from placement.node.commands import Admit, CountPrompt, NodeCommand
 
@@ -9,7 +11,9 @@ from placement.node.commands import Admit, CountPrompt, NodeCommand
 class Ticket:
     prompt_tokens: int
     output_tokens: int | None
+    arrived_at: float
     counted: bool = False
+    answered: bool = False
     admitted_at: float = 0.0
 
 
@@ -23,6 +27,8 @@ class Admission:
         self.shared_pool = False
         self.running: dict[int, Ticket] = {}
         self.waiting: dict[int, Ticket] = {}
+        self.kept_back: list[Admit | CountPrompt] | None = None
+        """While the engine is unmapped, what would have made it work."""
         self.arrived = 0
         self.idle_since = now
         self.progressed_at = now
@@ -59,7 +65,22 @@ class Admission:
                 self.idle_since = now
                 self._silent_s = 0.0 if prefill_s else now - self.progressed_at
         self.waiting.pop(request, None)
+        if self.kept_back:
+            self.kept_back = [command for command in self.kept_back if command.request != request]
         return self._admit(now)
+
+    def oldest_unanswered(self) -> Ticket | None:
+        tickets = chain(self.running.values(), self.waiting.values())
+        return next((ticket for ticket in tickets if not ticket.answered), None)
+
+    def clear(self) -> tuple[list[int], list[int]]:
+        """Drop every request. Returns those that the engine has, and those that it never had."""
+        unsent = [command.request for command in self.kept_back or () if isinstance(command, Admit)]
+        sent = [request for request in self.running if request not in unsent]
+        unsent += self.waiting
+        self.running, self.waiting = {}, {}
+        self.kept_back = None if self.kept_back is None else []
+        return sent, unsent
 
     def busy_s(self, now: float) -> float:
         return self._busy_s + (now - self._busy_since if self.running else 0.0)
@@ -76,7 +97,12 @@ class Admission:
         return ticket.prompt_tokens + ticket.output_tokens
 
     def _admit(self, now: float) -> list[NodeCommand]:
-        commands: list[NodeCommand] = []
+        if self.kept_back is None:
+            return [*self._fill(now)]
+        self.kept_back += self._fill(now)
+        return []
+
+    def _fill(self, now: float) -> Iterator[Admit | CountPrompt]:
         while self.waiting and len(self.running) < self.concurrency:
             request, ticket = next(iter(self.waiting.items()))
             if not self.running:
@@ -84,13 +110,13 @@ class Admission:
             elif self.shared_pool:
                 rivals = {**self.running, request: ticket}
                 if sum(map(self._tokens, rivals.values())) > self.context:
-                    return commands + self._count(rivals)
+                    yield from self._count(rivals)
+                    return
             ticket.admitted_at = now
             self.running[request] = self.waiting.pop(request)
-            commands.append(Admit(request=request))
-        return commands
+            yield Admit(request=request)
 
-    def _count(self, rivals: dict[int, Ticket]) -> list[NodeCommand]:
+    def _count(self, rivals: dict[int, Ticket]) -> list[CountPrompt]:
         if any(ticket.output_tokens is None for ticket in rivals.values()):
             return []
         uncounted = [request for request, ticket in rivals.items() if not ticket.counted]

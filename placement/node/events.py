@@ -14,6 +14,11 @@ class Ticked:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TurnAlarmRang:
+    pass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class CatalogueChanged:
     catalogue: Catalogue
 
@@ -43,10 +48,18 @@ class EngineReadied:
 
     instance: str
     sample: Sample
+    pausable: bool = False
+    """It computes on the CPU alone, and can be paused in mid-step."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineParked:
+    instance: str
+    sample: Sample
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineUnmapped:
     instance: str
     sample: Sample
 
@@ -84,6 +97,8 @@ class RequestArrived:
     """An upper bound."""
     output_tokens: int | None = 0
     """The most that it may generate; None if only the context limits it."""
+    may_wake: bool = False
+    """A parked instance may take it, and other instances' room for that."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,6 +106,14 @@ class PromptCounted:
     instance: str
     request: int
     prompt_tokens: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestAnswered:
+    """The first bytes of its answer have come."""
+
+    instance: str
+    request: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -104,15 +127,18 @@ class RequestEnded:
 
 NodeEvent = (
     Ticked
+    | TurnAlarmRang
     | CatalogueChanged
     | OrderReceived
     | EngineSpawned
     | EngineReadied
     | EngineParked
+    | EngineUnmapped
     | EngineFaulted
     | EngineExited
     | EngineProgressed
     | RequestArrived
     | PromptCounted
+    | RequestAnswered
     | RequestEnded
 )

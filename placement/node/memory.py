@@ -1,15 +1,113 @@
-"""Attributes a GPU's bytes to instances when the driver's figures for processes do not."""
+"""What a node's latest sample and its instances' claims say about its memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
+from fit.request import FitPolicy
+from fit.room import headroom_bytes, room_bytes
+from fit.snapshot import RAM, Pool
+from fit.units import format_size
+from placement.node.instance import Instance
 from placement.probes.sample import Sample
+from placement.reports import AT_REST, LOADING, Phase
+
+CHANGING_GPU = LOADING | {Phase.PARKING}
 
 
-def unexplained_bytes(sample: Sample, known: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    """By GPU, the bytes in use that none of the `known` holdings accounts for."""
-    used = {g.key: g.total_bytes - g.free_bytes for g in sample.gpus if g.free_bytes is not None}
-    for holding in known:
-        for key, size in holding.items():
-            if key in used:
-                used[key] -= size
-    return used
+class Memory:
+    def __init__(self, sample: Sample, instances: Collection[Instance], policy: FitPolicy) -> None:
+        """`instances` is a live view of the node's."""
+        self.sample = sample
+        self.policy = policy
+        self._instances = instances
+
+    def observe(self, sample: Sample) -> None:
+        self.sample = sample
+        for instance in self._instances:
+            instance.observe(sample)
+        for instance in self._instances if sample.gpus else ():
+            if instance.phase in CHANGING_GPU or instance.phase is Phase.RELEASING:
+                instance.credit(sample, self.unexplained_bytes())
+
+    def unexplained_bytes(self) -> dict[str, int]:
+        """By GPU, the bytes in use that no instance accounts for."""
+        return {
+            gpu.key: gpu.total_bytes - gpu.free_bytes - self._seen_bytes(gpu.key)
+            for gpu in self.sample.gpus
+            if gpu.free_bytes is not None
+        }
+
+    def room(self, pool: Pool) -> int | None:
+        holdings = ((i.claims.get(pool.key, 0), i.seen.get(pool.key, 0)) for i in self._instances)
+        return room_bytes(pool, holdings, self.policy)
+
+    def ram_room(self) -> int:
+        """0 while it is unknown."""
+        return self.room(self.sample.ram) or 0
+
+    def shortfall(self, need: Mapping[str, int]) -> str | None:
+        pools = {pool.key: pool for pool in (self.sample.ram, *self.sample.gpus)}
+        for key, size in need.items():
+            room = self.room(pools[key]) if key in pools else None
+            if room is None:
+                return f"the free memory of {key} is unknown"
+            if room < size:
+                return f"{key} has room for {format_size(max(room, 0))} of {format_size(size)}"
+        return None
+
+    def stays_cached(self, newcomer: Instance) -> bool:
+        """Whether, the limit aside, RAM holds its weights and those of all that take turns.
+
+        If not, they would push each other out of the page cache, and each turn would read a disk.
+        """
+        holdings = (
+            (claims.get(RAM, 0), i.seen.get(RAM, 0))
+            for i in self._instances
+            for claims in [i.part.claims if i is newcomer or i.takes_turns else i.claims]
+        )
+        room = room_bytes(replace(self.sample.ram, limit_bytes=None), holdings, self.policy)
+        return room is not None and room >= 0
+
+    def gpu_taken(self, instance: Instance) -> bool:
+        """Whether it must wait for another engine that is changing one of its GPUs' memory.
+
+        A start may overlap only a park or a wake, and only where the driver says whose each byte
+        is. A wake then need not sit out a neighbour's long start.
+        """
+        gpus, starts = set(instance.part.gpus), instance.phase is Phase.START_QUEUED
+        for other in self._instances:
+            if other.phase in CHANGING_GPU and not gpus.isdisjoint(other.part.gpus):
+                running = other if starts else instance
+                if starts == (other.phase is Phase.STARTING) or running.unattributed(self.sample):
+                    return True
+        return False
+
+    def running_out(self, pool: Pool) -> bool:
+        """Whether claims are over its limit, or other programs have eaten half of its headroom."""
+        room = self.room(pool)
+        if room is None or room >= 0:
+            return False
+        claimed = sum(instance.claims.get(pool.key, 0) for instance in self._instances)
+        over_limit = pool.limit_bytes is not None and claimed > pool.limit_bytes
+        return over_limit or -room > headroom_bytes(pool, self.policy) // 2
+
+    def missed_least(self, key: str) -> list[Instance]:
+        """The unpinned instances at rest in a pool, in the order in which to give them up."""
+        return sorted(
+            (
+                instance
+                for instance in self._instances
+                if instance.phase in AT_REST and instance.claims.get(key)
+                if not instance.order.pinned
+            ),
+            key=lambda i: (
+                i.in_use,
+                i.order.priority,
+                i.phase is Phase.READY,
+                i.requests.idle_since,
+                i.id,
+            ),
+        )
+
+    def _seen_bytes(self, key: str) -> int:
+        return sum(instance.seen.get(key, 0) for instance in self._instances)

@@ -227,7 +227,11 @@ def _only(models: set[str]) -> Planner:
 
 def _run_by(planner: Planner, setting: Setting) -> Setting:
     tactics = Tactics(plan=planner, turn_per_swap=0, patience=0, by_arrival=True, loads_ahead=False)
-    return replace(_without_parking(setting), tactics=tactics)
+    nodes = [
+        replace(node, engines={e: replace(a, parks_on_cpu=False) for e, a in node.engines.items()})
+        for node in setting.nodes
+    ]
+    return replace(_without_parking(setting), nodes=nodes, tactics=tactics)
 
 
 def _without_parking(setting: Setting) -> Setting:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from placement.scheduler.commands import Deny, Grant, PublishRoutes, Route
 from placement.scheduler.events import WaiterArrived, WaiterId, WaiterLeft
+from placement.scheduler.shortcut import route_at_hand
 from placement.simulator.requests import Request
 
 if TYPE_CHECKING:
@@ -82,10 +83,15 @@ class Gateway:
         if routes:
             self._send(request, routes)
             return
-        world = self._world
+        world, request.cold = self._world, True
+        home, spec = next(iter(world.hosts.values())), world.catalogue.models.get(model)
+        if home.node and spec and request.may_evict and model in self._routes:
+            route = route_at_hand(home.node, model, spec)
+            if route and route.placement.launch.context > tokens:
+                self._send(request, [route])
+                return
         if not self._waiters[model]:
-            next(iter(world.hosts.values())).tick()
-        request.cold = True
+            home.tick()
         self._waiters[model] += 1
         waiter = ("gateway", world.next_number())
         self.waiting[waiter] = request, missed
@@ -127,9 +133,8 @@ class Gateway:
             self._homes[arrival.model, arrival.conversation] = route.instance
         in_flight[route.instance] += 1
         world = self._world
-        self._clock.after(
-            world.network.delay_s(), world.hosts[route.node].arrive, request, route.instance
-        )
+        arrive = world.hosts[route.node].arrive
+        self._clock.after(world.network.delay_s(), arrive, request, route.instance, route.wakes)
 
     def _end(self, request: Request, error: str | None, message: str = "") -> None:
         if self._world.witness:

@@ -41,6 +41,12 @@ class Process:
     state: str = ""
     since: float = 0.0
     dying: bool = False
+    pausable: bool = False
+
+    @property
+    def mapped_bytes(self) -> int:
+        private_bytes = self.nature.parked_bytes.get(RAM) if self.pausable else None
+        return max(0, self.held.get(RAM, 0) - private_bytes) if private_bytes else 0
 
 
 @dataclass(slots=True)
@@ -88,12 +94,17 @@ class Host:
                 id: process.held if attributes else {RAM: process.held.get(RAM, 0)}
                 for id, process in self.processes.items()
             }
+            # As on a real machine, mapped weights look free, and are not seen to be anyone's.
+            mapped = {id: process.mapped_bytes for id, process in self.processes.items()}
+            seen = {
+                id: {**h, RAM: h[RAM] - mapped[id]} if mapped[id] else h for id, h in held.items()
+            }
             self._sample = Sample(
-                ram=self._pool(view.ram, RAM),
+                ram=self._pool(view.ram, RAM, sum(mapped.values())),
                 gpus=tuple([self._pool(g, RAM if view.unified else g.key) for g in view.gpus]),
                 unified=view.unified,
                 cores=view.cores,
-                seen=held,
+                seen=seen,
                 held=held,
             )
         return self._sample
@@ -130,7 +141,7 @@ class Host:
     def obey(self, order: orders.Order) -> None:
         self.step(on.OrderReceived(order=order, sample=self.sample()))
 
-    def arrive(self, request: Request, instance: str) -> None:
+    def arrive(self, request: Request, instance: str, may_wake: bool) -> None:
         if self.node is None:
             self._world.gateway.missed(request, instance)
             return
@@ -142,6 +153,7 @@ class Host:
                 request=number,
                 prompt_tokens=arrival.input_tokens,
                 output_tokens=arrival.output_tokens,
+                may_wake=may_wake,
             )
         )
 
@@ -192,6 +204,16 @@ class Host:
             case do.WakeEngine():
                 process = self._enter(self.processes[command.instance], "waking")
                 self._later(process.nature.wake_s, self._readied, process)
+            case do.PauseEngine():
+                self.processes[command.instance].batch.pause(True)
+            case do.UnmapEngine():
+                process = self._enter(self.processes[command.instance], "parking")
+                process.batch.pause(True)
+                self._later(process.nature.park_s, self._unmapped, process)
+            case do.ResumeEngine():
+                self._resume(self.processes[command.instance])
+            case do.SetTurnAlarm():
+                self._clock.at(command.at, self.step, on.TurnAlarmRang())
             case do.KillEngine() if command.instance in self.processes:
                 self.kill(self.processes[command.instance])
 
@@ -202,8 +224,9 @@ class Host:
             told = ModelInspected(node=self.name, model=model, revision=revision, result=result)
             world.control.tell(told)
 
-    def _pool(self, pool: Pool, key: str) -> Pool:
-        free = self.free_bytes[key]
+    def _pool(self, pool: Pool, key: str, cached_bytes: int = 0) -> Pool:
+        if (free := self.free_bytes[key]) is not None:
+            free += cached_bytes
         return pool if free == pool.free_bytes else replace(pool, free_bytes=free)
 
     def _tick_early(self) -> None:
@@ -229,6 +252,7 @@ class Host:
         devices = [
             world.hosts[p.node].devices[k] for p in placement.parts for k in p.gpus or (RAM,)
         ]
+        on_cpu = launch.engine is Engine.LLAMA_CPP and not launch.gpu_layers
         process = self.processes[instance] = Process(
             instance=instance,
             placement=placement,
@@ -236,6 +260,7 @@ class Host:
             nature=nature,
             batch=Batch(self._clock, nature.speed, devices, self._began, self._finished),
             cache=PromptCache(launch.context),
+            pausable=on_cpu and self.view.engines[launch.engine].parks_on_cpu,
         )
         self._enter(process, "starting")
         self.hold(process, {})
@@ -266,8 +291,19 @@ class Host:
         if process.part.gpus:  # The RAM that parked weights took is not given back.
             sizes[RAM] = max(sizes.get(RAM, 0), process.held.get(RAM, 0))
         if self.hold(process, sizes):
+            self._enter(process, "ready").batch.pause(False)
+            sample, pausable = self.sample(), process.pausable
+            self.step(on.EngineReadied(instance=process.instance, sample=sample, pausable=pausable))
+
+    def _unmapped(self, process: Process) -> None:
+        if self.hold(process, process.nature.parked_bytes):
+            self._enter(process, "parked")
+            self.step(on.EngineUnmapped(instance=process.instance, sample=self.sample()))
+
+    def _resume(self, process: Process) -> None:
+        if process.state != "ready" and self.hold(process, process.nature.ready_bytes):
             self._enter(process, "ready")
-            self.step(on.EngineReadied(instance=process.instance, sample=self.sample()))
+        process.batch.pause(False)
 
     def _parked(self, process: Process) -> None:
         if process.part.gpus:
@@ -303,7 +339,10 @@ class Host:
         job.prefill_s = process.batch.add(number, prompt_tokens, output_tokens)
 
     def _began(self, number: int) -> None:
-        self.jobs[number].request.first_token_at = self._clock.now
+        job = self.jobs[number]
+        job.request.first_token_at = self._clock.now
+        if self.processes[job.instance].pausable:
+            self.step(on.RequestAnswered(instance=job.instance, request=number))
 
     def _finished(self, number: int) -> None:
         job = self.jobs.pop(number)

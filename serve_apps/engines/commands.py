@@ -8,6 +8,7 @@ from collections import deque
 from pathlib import Path
 
 from placement.failures import Cause
+from serve_apps.engines.inside.obeying import DONE_AND_PAUSABLE
 from serve_apps.engines.interface import EngineFailed
 from serve_apps.engines.process import GuardedProcess
 
@@ -27,23 +28,25 @@ class Commands:
     def __init__(self, process: GuardedProcess, settings: object, threads: int) -> None:
         self._process = process
         self._group = process.group
+        self.pausable = False
+        """Known once it has loaded."""
         self._threads = (threads, threads)
         self._loop = asyncio.get_running_loop()
         self._answers: deque[asyncio.Future[None]] = deque()
         if not self._group.ended.done():
             self._loop.add_reader(self._group.control, self._hear)
-            self._send(f"load {json.dumps(settings)}")
+            self.send(f"load {json.dumps(settings)}")
 
     def use_threads(self, batch: int, single: int) -> None:
         if (batch, single) != self._threads:
             self._threads = (batch, single)
-            self._send(f"threads {batch} {single}")
+            self.send(f"threads {batch} {single}")
 
     async def run(self, command: str) -> None:
-        """`park` or `wake`. Raises `EngineFailed`."""
+        """`park`, `unmap` or `wake`. Raises `EngineFailed`."""
         answer: asyncio.Future[None] = self._loop.create_future()
         self._answers.append(answer)
-        self._send(command)
+        self.send(command)
         await asyncio.wait(
             (answer, self._group.ended), timeout=_ANSWER_TIMEOUT_S, return_when="FIRST_COMPLETED"
         )
@@ -53,7 +56,7 @@ class Commands:
             meaning = f"did not {command} within {_ANSWER_TIMEOUT_S:.0f} s"
             raise self._process.fail(Cause.STALLED, meaning)
 
-    def _send(self, line: str) -> None:
+    def send(self, line: str) -> None:
         # A launcher that cannot be written to is dead or frozen, and is dealt with as such.
         with contextlib.suppress(OSError):
             self._group.control.sendall(f"{line}\n".encode())
@@ -68,5 +71,6 @@ class Commands:
         elif self._answers and self._process.settled.done():
             self._answers.popleft().set_result(None)
         else:
+            self.pausable = answered == DONE_AND_PAUSABLE
             self._group.read_output()
             self._process.mark_loaded()

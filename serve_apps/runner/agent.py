@@ -18,14 +18,16 @@ from placement.failures import Cause, Failure
 from placement.mail import ToController
 from placement.node import commands as do
 from placement.node import events as on
+from placement.node.instance import Seat
 from placement.node.machine import Node
-from placement.probes import Prober
+from placement.probes import Prober, Sample
 from placement.reports import COMING
 from placement.scheduler.commands import Route
 from placement.scheduler.events import NodeReported
+from placement.scheduler.shortcut import route_at_hand
 from serve_apps.calls import ApiError, Broken, Call, Missed
 from serve_apps.engines import EngineFailed, EngineHost, EngineOrder, Unsupported, discover
-from serve_apps.engines.interface import Progress
+from serve_apps.engines.interface import EngineProcess, Pausable, Progress
 from serve_apps.runner.exchange import Exchange
 from serve_apps.runner.library import Library
 from serve_apps.runner.network import Network, needs_files, permitted
@@ -100,6 +102,11 @@ class Agent:
         self._step(on.CatalogueChanged(catalogue=catalogue))
         self._tasks.spawn(self._library.survey())
 
+    def at_hand(self, model: str) -> Route | None:
+        """An instance here that takes turns, and so needs no plan to take a request."""
+        spec = self._library.catalogue.models.get(model)
+        return spec and route_at_hand(self.node, model, spec)
+
     async def open(self, route: Route, call: Call) -> Exchange:
         instance = route.instance
         if (served := self._served.get(instance)) is None:
@@ -111,7 +118,8 @@ class Agent:
         body = call.body if adapted is None else msgspec.json.encode(adapted)
         number = next(self._numbers)
         ended = partial(self._ended, instance, number)
-        exchange = Exchange(served, call, body, route.placement.launch.context, ended)
+        answered = partial(self._step, on.RequestAnswered(instance=instance, request=number))
+        exchange = Exchange(served, call, body, route.placement.launch.context, answered, ended)
         self._exchanges[number] = exchange
         try:
             self._step(
@@ -120,6 +128,7 @@ class Agent:
                     request=number,
                     prompt_tokens=len(body) + TEMPLATE_TOKENS,
                     output_tokens=call.output_tokens,
+                    may_wake=route.wakes,
                 )
             )
             await exchange.start()
@@ -211,15 +220,35 @@ class Agent:
                 park = self._served[command.instance].process.park
                 spawn(self._change(command.instance, park, on.EngineParked))
             case do.WakeEngine():
-                wake = self._served[command.instance].process.wake
-                spawn(self._change(command.instance, wake, on.EngineReadied))
+                process = self._served[command.instance].process
+                spawn(self._change(command.instance, process.wake, partial(_readied, process)))
+            case do.PauseEngine():
+                self._timeshared(command.instance).pause()
+            case do.ResumeEngine():
+                self._tend_spare()
+                self._timeshared(command.instance).resume()
+            case do.UnmapEngine():
+                park = self._served[command.instance].process.park
+                unmap = park if command.idle else self._timeshared(command.instance).unmap
+                spawn(self._change(command.instance, unmap, on.EngineUnmapped))
+            case do.SetTurnAlarm():
+                spawn(self._ring_at(command.at))
             case do.KillEngine() if command.instance in self._served:
                 self._served[command.instance].process.kill()
             case do.KillEngine():
                 self._unwanted.add(command.instance)
 
+    def _timeshared(self, instance: str) -> Pausable:
+        engine = self._served[instance].process.timeshared
+        assert engine
+        return engine
+
+    async def _ring_at(self, at: float) -> None:
+        await asyncio.sleep(at - time.monotonic())
+        self._step(on.TurnAlarmRang())
+
     def _share_cores(self) -> None:
-        instances = self.node.instances.values()
+        instances = (i for i in self.node.instances.values() if i.seat is Seat.ACTIVE)
         busy = [self._served[instance.id] for instance in instances if instance.requests.running]
         if busy != self._busy:
             self._busy = busy
@@ -227,10 +256,8 @@ class Agent:
 
     def _tend_spare(self) -> None:
         """Keep a spare launcher only in room that nothing has claimed, or for a start to take."""
-        node = self.node
-        if any(i.phase in COMING and i.pid is None for i in node.instances.values()):
-            return
-        self._host.keep_spare((node.room(node.sample.ram) or 0) >= self._host.spare_bytes)
+        if not any(i.phase in COMING and i.pid is None for i in self.node.instances.values()):
+            self._host.keep_spare(self.node.memory.ram_room() >= self._host.spare_bytes)
 
     async def _obey(self) -> None:
         while True:
@@ -335,7 +362,7 @@ class Agent:
             )
             if instance in self._unwanted:
                 process.kill()
-            self._tasks.spawn(self._change(instance, process.loaded, on.EngineReadied))
+            self._tasks.spawn(self._change(instance, process.loaded, partial(_readied, process)))
             failure = await process.exited()
         except EngineFailed as error:
             failure = error.failure
@@ -358,3 +385,7 @@ class Agent:
             self._step(on.EngineFaulted(instance=instance, failure=error.failure))
         else:
             await self._sampled(partial(done, instance=instance))
+
+
+def _readied(process: EngineProcess, instance: str, sample: Sample) -> on.EngineReadied:
+    return on.EngineReadied(instance=instance, sample=sample, pausable=bool(process.timeshared))

@@ -17,7 +17,7 @@ def start_of(id, size, **keys):
 
 
 def room(rig):
-    return rig.node.room(rig.node.sample.gpus[0]) / GiB
+    return rig.node.memory.room(rig.node.memory.sample.gpus[0]) / GiB
 
 
 def test_room_is_free_memory_less_what_claims_have_yet_to_take(rig):

@@ -1,13 +1,14 @@
 """Seeded runs under every kind of fault. The witness checks the invariants after each event."""
 
 from collections import Counter
+from functools import partial
 from random import Random
 
 import pytest
 
 from fit.units import MiB
 from placement.failures import Cause
-from placement.node.machine import Node
+from placement.node.memory import Memory
 from placement.reports import Phase
 from placement.simulator import Faults, workloads
 from tests.support.imagined import ask, errors, large, model, node, phases, small, vllm, world_of
@@ -50,13 +51,27 @@ def crowded_cpu(**changes):
     return world, 2.0, workloads.SHORT
 
 
+def taking_turns(**changes):
+    """Models of several sizes and ranks, too many even to stay parked, on two capped nodes."""
+    tiny = partial(model, "smollm2-135m:Q8_0", context=2048, slots=2)
+    models = {f"m{i}": tiny() for i in range(7)}
+    models |= {
+        "first": tiny(priority=1),
+        "pin": tiny(pinned=True),
+        "f16": model("smollm2-135m:F16", context=2048),
+    }
+    nodes = [node(name, gpus=[], ram="8GiB", cores=2) for name in "ab"]
+    world = world_of(models, nodes, policy=POLICY, ram_limit_bytes=700 * MiB, **changes)
+    return world, 6.0, workloads.Lengths(60, 30)
+
+
 def unified(**changes):
     models = {"a": model("qwen3-32b"), "b": model("gemma-3-27b"), "c": large(), "d": vllm()}
     nodes = [{"name": "spark", "ram": "120GiB", "unified": True}]
     return world_of(models, nodes, policy=POLICY, **changes), 0.05, workloads.SHORT
 
 
-CLUSTERS = [mixed_gpus, split_across_nodes, crowded_cpu, unified]
+CLUSTERS = [mixed_gpus, split_across_nodes, crowded_cpu, taking_turns, unified]
 
 
 def play(cluster, seed, faults, requests=50):
@@ -120,7 +135,7 @@ def test_a_bad_network_and_a_crashing_controller_break_no_stream(cluster):
 def test_every_invariant_holds_under_all_faults_together():
     seen = sum((storm(cluster, seed) for cluster in CLUSTERS for seed in range(5)), Counter())
     reached = ("Wake", "ParkEngine", "Halt", "Proceed", "Redirect", "ForgetNode", "engine_failed")
-    assert all(seen[name] for name in (*reached, "engine_stalled", Cause.CRASHED))
+    assert all(seen[name] for name in (*reached, "UnmapEngine", "engine_stalled", Cause.CRASHED))
 
 
 @pytest.mark.optin
@@ -157,7 +172,7 @@ def test_the_controller_may_restart_at_any_step():
 
 
 def test_the_witness_notices_a_node_that_ignores_memory(monkeypatch):
-    monkeypatch.setattr(Node, "_shortfall", lambda self, need: None)
+    monkeypatch.setattr(Memory, "shortfall", lambda self, need: None)
     world = world_of({"a": large(), "b": large()})
     with pytest.raises(AssertionError, match="a start does not fit"):
         world.play([ask(0, "a"), ask(20, "b")])

@@ -10,7 +10,8 @@ from placement import orders
 from placement.failures import Cause
 from placement.node import commands as node_do
 from placement.node import events as node_on
-from placement.node.machine import PARK_TIMEOUT_S, RELEASE_TIMEOUT_S
+from placement.node.lifecycle import RELEASE_TIMEOUT_S
+from placement.node.watchdog import PARK_TIMEOUT_S
 from placement.reports import GOING, LOADING, QUEUED, TO_PARK, Phase
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
@@ -109,11 +110,18 @@ class Invariants:
                 self._running[key, host.jobs[command.request].instance].remove(command.request)
             case node_do.KillEngine() | node_do.ParkEngine():
                 assert not self._running[key, command.instance], "it stops with requests in flight"
+            case node_do.UnmapEngine():
+                assert not node.instances[command.instance].order.pinned
+            case node_do.ResumeEngine():
+                limit = node.memory.sample.ram.limit_bytes
+                claimed = sum(i.claims.get("ram", 0) for i in node.instances.values())
+                over = limit and self._estimates_hold and claimed > limit
+                assert not over, "a turn does not fit"
             case node_do.StartEngine() | node_do.WakeEngine():
                 started = node.instances[command.instance]
                 others = [i for i in node.instances.values() if i is not started]
                 waking = isinstance(command, node_do.WakeEngine)
-                for pool in (node.sample.ram, *node.sample.gpus):
+                for pool in (node.memory.sample.ram, *node.memory.sample.gpus):
                     if pool.key in started.claims and not (waking and pool.key == "ram"):
                         held = [
                             (i.claims.get(pool.key, 0), i.seen.get(pool.key, 0))

@@ -1,6 +1,7 @@
 """The engine's end of the runner's commands; `serve_apps.engines.commands` is the other.
 
-They are lines on stdin, which is a socket. Each but `threads` is answered with a byte when done.
+They are lines on stdin, which is a socket. `load`, `park`, `unmap` and `wake` are answered with a
+byte when done.
 """
 
 import json
@@ -8,10 +9,16 @@ import os
 import sys
 from abc import ABC, abstractmethod
 
+from serve_apps.engines.inside.gate import Gate
 from serve_apps.engines.inside.pages import FilePages
+
+DONE, DONE_AND_PAUSABLE = b".", b"p"
 
 
 class Obedient(ABC):
+    gate: Gate | None = None
+    """Set by `load` if the engine can be paused."""
+
     @abstractmethod
     def load(self, settings: object) -> None:
         """Return when requests can be answered."""
@@ -31,13 +38,22 @@ def obey(engine: Obedient) -> None:
     files.release()
     for line in sys.stdin.buffer:
         command, _, argument = line.strip().partition(b" ")
-        if command == b"threads":
-            engine.use_threads(*map(int, argument.split()))
-            continue
-        if command == b"load":
-            engine.load(json.loads(argument))
-        elif command == b"park":
-            engine.settle()
-            files.release()
+        if gate := engine.gate:
+            if command in (b"pause", b"unmap"):
+                gate.close()
+            elif command != b"threads":
+                gate.open()
+        match command:
+            case b"threads":
+                engine.use_threads(*map(int, argument.split()))
+            case b"load":
+                engine.load(json.loads(argument))
+            case b"park":
+                engine.settle()
+                files.release()
+            case b"unmap" if gate:
+                gate.await_rest()
+                files.release()
         # Waking needs only the proof of life: pages come back as the first request touches them.
-        os.write(0, b".")
+        if command not in (b"threads", b"pause", b"resume"):
+            os.write(0, DONE_AND_PAUSABLE if engine.gate else DONE)

@@ -1,6 +1,7 @@
 """The server from the xllamacpp wheel, which takes commands through Roost's launcher."""
 
 from serve_apps.engines.commands import Commands
+from serve_apps.engines.interface import Pausable
 from serve_apps.engines.llama_server.server import LlamaServer
 
 
@@ -15,6 +16,20 @@ class EmbeddedServer(LlamaServer):
 
     def use_threads(self, batch: int, single: int) -> None:
         self._commands.use_threads(batch, single)
+
+    @property
+    def timeshared(self) -> Pausable | None:
+        on_cpu = not self.order.placement.launch.gpu_layers
+        return self if on_cpu and self._commands.pausable else None
+
+    def pause(self) -> None:
+        self._commands.send("pause")
+
+    def resume(self) -> None:
+        self._commands.send("resume")
+
+    async def unmap(self) -> None:
+        await self._commands.run("unmap")
 
     async def park(self) -> None:
         await self._commands.run("park")

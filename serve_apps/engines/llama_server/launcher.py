@@ -1,6 +1,7 @@
 """Runs the server in the xllamacpp wheel. Its arguments are the wheel's library, then any option
 such as `--list-devices` that llama.cpp answers at once. With none it waits for commands."""
 
+import contextlib
 import os
 import sys
 import time
@@ -11,6 +12,8 @@ from serve_apps.engines.inside.obeying import Obedient, obey
 from serve_apps.engines.llama_server.native import Library
 
 _WORK_METRICS = ("n_decode_total", "requests_processing", "requests_deferred")
+_NEED_A_TRUE_LOAD = ("--gpu-layers", "--mmproj", "--model-draft", "--spec-", "--control-vector")
+"""Options that bring buffers which `clear_cache` does not reach."""
 
 
 class Embedded(Obedient):
@@ -29,11 +32,16 @@ class Embedded(Obedient):
 
     def load(self, settings: object) -> None:
         assert isinstance(settings, list)
-        self._server = self.wheel.Server(self.parse(settings))
+        params = self.parse(settings)
+        # A load zeroes the KV cache three times and tries two tokens, only to discard them.
+        plain = not any(word.startswith(_NEED_A_TRUE_LOAD) for word in settings)
+        with self.library.idling() if plain else contextlib.nullcontext():
+            self._server = self.wheel.Server(params)
         self._context = self.library.context_of(self._server)
         self.library.log_errors_only()
         self.library.flush_log()
         self.library.clear_cache(self._context)
+        self.gate = self.library.gate()
 
     def use_threads(self, batch: int, single: int) -> None:
         self.library.set_threads(self._context, batch, single)

@@ -8,10 +8,11 @@ import contextlib
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint8, c_void_p
 
 from serve_apps.engines.inside import pages
+from serve_apps.engines.inside.gate import Gate
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -96,6 +97,34 @@ class Library:
         with self._diverted("ggml_backend_buffer_clear", callback):
             self._call("llama_memory_clear", self._call("llama_get_memory", context), 1)
 
+    @contextlib.contextmanager
+    def idling(self) -> Iterator[None]:
+        """Meanwhile the CPU backend clears no buffer and computes no graph, and reports success.
+
+        The wheel keeps the GIL while it loads, so these calls cannot be sent to Python.
+        """
+        nothing = ctypes.CDLL(None).sched_yield
+        with (
+            self._diverted("ggml_backend_buffer_clear", nothing),
+            self._diverted("ggml_graph_compute", nothing),
+        ):
+            yield
+
+    def gate(self) -> Gate | None:
+        """At the barrier where the CPU backend's threads meet after each operation."""
+        barrier = self._library["ggml_barrier"]
+        barrier.argtypes = (c_void_p,)
+
+        def arrive(threads: int) -> None:
+            gate.pass_through()
+            barrier(threads)
+
+        divert = self._diversion("ggml_barrier", ctypes.CFUNCTYPE(None, c_void_p)(arrive))
+        if divert is None:
+            return None
+        gate = Gate(divert)
+        return gate
+
     def _in_ram(self, buffer: int) -> pages.Span | None:
         """The memory of a buffer that the CPU backend allocated; None for any other address."""
         cpu_type = self._call("ggml_backend_cpu_buffer_type")
@@ -107,20 +136,30 @@ class Library:
 
     @contextlib.contextmanager
     def _diverted(self, name: str, function: "Any") -> Iterator[None]:
-        """Send the library's own calls of `name` to `function`, where its table is writable."""
+        divert = self._diversion(name, function) or (lambda _: None)
+        divert(True)
+        try:
+            yield
+        finally:
+            divert(False)
+
+    def _diversion(self, name: str, function: "Any") -> Callable[[bool], None] | None:
+        """A switch that sends the library's own calls of `name` to `function`.
+
+        None if the library does not make them through a writable table.
+        """
         original = ctypes.cast(self._library[name], c_void_p)
         slots = [
             c_void_p.from_address(start + offset)
             for start, size in pages.writable_spans(self._path)
             if (offset := ctypes.string_at(start, size).find(bytes(original))) >= 0
         ]
-        for slot in slots:
-            slot.value = ctypes.cast(function, c_void_p).value
-        try:
-            yield
-        finally:
+
+        def divert(on: bool) -> None:
             for slot in slots:
-                slot.value = original.value
+                slot.value = (ctypes.cast(function, c_void_p) if on else original).value
+
+        return divert if slots else None
 
     def _call(self, name: str, *arguments: int, to: "Any" = c_size_t) -> int:
         """Every argument is a pointer or a small integer, so each is passed as a word."""

@@ -1,0 +1,55 @@
+"""What each tick checks: every passing state's deadline, and memory that is running out."""
+
+from fit.units import format_duration
+from placement.catalogue import Policy
+from placement.failures import Cause, Failure
+from placement.node import commands as do
+from placement.node.instance import Seat
+from placement.node.lifecycle import RELEASE_POLL_S, Lifecycle
+from placement.node.memory import CHANGING_GPU
+from placement.reports import (
+    DRAINING,
+    QUEUED,
+    STOPPED,
+    Phase,
+)
+
+PARK_TIMEOUT_S = 120.0
+
+
+def expire(life: Lifecycle, policy: Policy, tick_s: float) -> None:
+    # Progress is noticed, and its lack acted on, up to a tick late.
+    stall_s = policy.stall_timeout - 2 * tick_s
+    for instance in list(life.instances.values()):
+        phase, requests = instance.phase, instance.requests
+        waited_s = life.now - instance.seat_since
+        limit_s = PARK_TIMEOUT_S if phase is Phase.PARKING else policy.load_timeout
+        silent_s = life.now - requests.progressed_at if requests.running else 0.0
+        if max(silent_s, waited_s * (instance.seat is Seat.UNMAPPING)) >= stall_s:
+            message = f"the engine made no progress for {format_duration(policy.stall_timeout)}"
+            life.fail(instance, Failure(cause=Cause.STALLED, message=message))
+        elif phase in DRAINING and life.age(instance) > policy.drain_timeout:
+            message = "it had to give way, and its requests outlasted policy.drain_timeout"
+            life.abort(instance, "drain_timeout", message)
+            life.stop(instance, message)
+        elif instance.seat is Seat.UNMAPPED and waited_s > policy.drain_timeout:
+            message = "its turn did not come within policy.drain_timeout"
+            life.abort(instance, "drain_timeout", message)
+            life.stop(instance, message)
+        elif phase in CHANGING_GPU and life.age(instance) > limit_s:
+            message = f"it was still {phase} after {format_duration(limit_s)}"
+            life.fail(instance, Failure(cause=Cause.STALLED, message=message))
+        elif phase in QUEUED and life.age(instance) > policy.drain_timeout + limit_s:
+            life.withdraw(instance, "its room never came")
+
+
+def shed(life: Lifecycle) -> None:
+    """When a pool is running out, stop the idle instance that is missed least."""
+    memory = life.memory
+    for pool in (memory.sample.ram, *memory.sample.gpus):
+        if memory.running_out(pool) and not life.in_phases(STOPPED | {Phase.PARKING}):
+            for instance in memory.missed_least(pool.key):
+                if not instance.in_use:
+                    life.stop(instance, f"{pool.key} was running out")
+                    life.out.append(do.TickSoon(delay_s=RELEASE_POLL_S))
+                    return

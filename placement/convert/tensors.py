@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from fit.units import MiB
 from placement.convert.recipe import Target
-from placement.convert.support import NotConvertibleError, parse_json
+from placement.convert.support import NotConvertibleError
 from placement.errors import ModelError
+from placement.headers.safetensors import read_entries
 
 _CHUNK_BYTES = 2 * MiB
 _KINDS = {"F32": Kind.F32, "F16": Kind.F16, "BF16": Kind.BF16}
@@ -38,13 +39,13 @@ def stored_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
     tensors = {}
     for path in files:
         with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = parse_json(file.read(min(length, 100 * MiB)), f"the header of {path}")
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            offset = 8 + length + entry["data_offsets"][0]
+            entries, data_at = read_entries(file)
+        for name, entry in entries.items():
             tensors[name] = StoredTensor(
-                file=path, offset=offset, dtype=entry["dtype"], shape=tuple(entry["shape"])
+                file=path,
+                offset=data_at + entry.data_offsets[0],
+                dtype=entry.dtype,
+                shape=entry.shape,
             )
     return tensors
 

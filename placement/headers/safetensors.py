@@ -25,9 +25,10 @@ _EMBEDDING = re.compile(r"embed|wte|wpe")
 _Offset = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class _Entry(msgspec.Struct):
+class Entry(msgspec.Struct):
     dtype: str
     data_offsets: tuple[_Offset, _Offset]
+    shape: tuple[int, ...] = ()
 
 
 def read_safetensors(config: Mapping[str, Any], files: Sequence[BinaryIO]) -> ModelShape:
@@ -75,6 +76,17 @@ def _stored_weights(model: Config, files: Sequence[BinaryIO]) -> tuple[list[Weig
 
 
 def _loaded_sizes(file: BinaryIO) -> Iterator[tuple[str, int]]:
+    for name, entry in read_entries(file)[0].items():
+        begin, end = entry.data_offsets
+        if end < begin:
+            raise HeaderError(f"tensor {name[:80]!r} ends before it begins")
+        # vLLM runs float32 checkpoints in 16 bits, but keeps quantisation scales as they are.
+        halved = entry.dtype == "F32" and "scale" not in name
+        yield name, (end - begin) // (2 if halved else 1)
+
+
+def read_entries(file: BinaryIO) -> tuple[dict[str, Entry], int]:
+    """A file's tensors, and the place from which their offsets count."""
     file_bytes = file.seek(0, os.SEEK_END)
     file.seek(0)
     start = file.read(9)
@@ -88,7 +100,7 @@ def _loaded_sizes(file: BinaryIO) -> Iterator[tuple[str, int]]:
             f"the safetensors header is over {format_size(MAX_HEADER_BYTES)}, the limit"
         )
     needed = 8 + length
-    entries: dict[str, _Entry] = {}
+    entries: dict[str, Entry] = {}
     if needed <= file_bytes:
         entries = _entries(b"{" + file.read(length - 1))
         needed += max((entry.data_offsets[1] for entry in entries.values()), default=0)
@@ -96,20 +108,14 @@ def _loaded_sizes(file: BinaryIO) -> Iterator[tuple[str, int]]:
         raise HeaderError(
             f"the safetensors file is truncated: it has {file_bytes:,} bytes of {needed:,}"
         )
-    for name, entry in entries.items():
-        begin, end = entry.data_offsets
-        if end < begin:
-            raise HeaderError(f"tensor {name[:80]!r} ends before it begins")
-        # vLLM runs float32 checkpoints in 16 bits, but keeps quantisation scales as they are.
-        halved = entry.dtype == "F32" and "scale" not in name
-        yield name, (end - begin) // (2 if halved else 1)
+    return entries, 8 + length
 
 
-def _entries(header: bytes) -> dict[str, _Entry]:
+def _entries(header: bytes) -> dict[str, Entry]:
     try:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         raw.pop("__metadata__", None)
-        decode = msgspec.json.Decoder(_Entry).decode
+        decode = msgspec.json.Decoder(Entry).decode
         return {name: decode(entry) for name, entry in raw.items()}
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise HeaderError(f"the safetensors header is corrupt: {error}") from error

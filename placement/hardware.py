@@ -2,18 +2,17 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from fit.launch import Engine
 from fit.snapshot import RAM, Abilities, NodeView, Pool
 from fit.speed import GB
 from fit.units import GiB, MiB, format_size
-from placement.catalogue.values import Count, Name, one_of
+from placement.catalogue.values import Count, Name, Section, one_of
 from placement.quantities import Duration, Size
-from placement.yaml_file import MisplacedValueError, load_yaml
+from placement.yaml_file import MisplacedValueError
 
 MAX_NODES = 10_000
 MAX_GPUS_ON_A_NODE = 64
@@ -71,11 +70,7 @@ def _is_memory(size_bytes: int) -> int:
 Memory = Annotated[Size, AfterValidator(_is_memory)]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class GpuSpec(_Section):
+class GpuSpec(Section):
     """Written as a size, as a name from `NAMED_GPUS`, or with these keys."""
 
     name: str = ""
@@ -114,7 +109,7 @@ class GpuSpec(_Section):
         return self.memory or (self.model.memory_bytes if self.model else 0)
 
 
-class RunningSpec(_Section):
+class RunningSpec(Section):
     model: Name
     gpus: tuple[Annotated[int, Field(ge=0)], ...] | None = None
     """Indices on the node; empty for the CPU. By default, where the planner would put it."""
@@ -123,13 +118,13 @@ class RunningSpec(_Section):
     drain: Duration = 5.0
     """How long its requests need to finish, if it is busy."""
     idle: Duration = 0.0
-    requests_per_minute: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    requests_per_minute: Annotated[float, Field(ge=0)] = 0.0
     prompt_cache: Duration = 0.0
     """How long its prompt cache took to build."""
     parked: bool = False
 
 
-class NodeSpec(_Section):
+class NodeSpec(Section):
     name: Name
     count: Annotated[Count, Field(le=MAX_NODES)] = 1
     """Above 1, the nodes are named `name-1`, `name-2` and so on."""
@@ -208,7 +203,7 @@ class NodeSpec(_Section):
         )
 
 
-class Hardware(_Section):
+class Hardware(Section):
     nodes: tuple[NodeSpec, ...]
 
     @model_validator(mode="after")
@@ -226,8 +221,3 @@ class Hardware(_Section):
     def views(self) -> tuple[NodeView, ...]:
         """Every node, without its `running` models."""
         return tuple(node.view(name) for node in self.nodes for name in node.names)
-
-
-def load_hardware(path: Path | str) -> Hardware:
-    """Raises InputError, which names the file, the key and the mend."""
-    return load_yaml(path, Hardware)

@@ -87,8 +87,8 @@ def _squeezed(request: FitRequest, *, least: bool, offload: Offload) -> FitReque
 def _requests(spec: NodeSpec, catalogue: Catalogue, shapes_of: ShapesOf) -> Iterator[FitRequest]:
     for at, running in enumerate(spec.running):
         if (model := catalogue.resolve(running.model)) is None:
-            near = ", ".join(catalogue.near(running.model) or list(catalogue.models)[:5])
-            problem = f"{running.model!r} is not in the catalogue; name one that is, such as {near}"
+            mend = catalogue.advice_on(running.model)
+            problem = f"{running.model!r} is not in the catalogue; {mend}"
             raise _DoesNotRunError(at, "model", problem)
         rules = catalogue.models[model].rules
         if running.context:

@@ -140,29 +140,35 @@ def _retype(root: Node, detail: ErrorDetails) -> bool:
 
 
 def _describe(path: Path | str, root: Node, model: type[BaseModel], detail: ErrorDetails) -> str:
-    cause = detail.get("ctx", {}).get("error")
-    loc = detail["loc"] + (cause.keys if isinstance(cause, MisplacedValueError) else ())
-    keys, nodes = _trail(root, loc)
-    kind, written = detail["type"], nodes[-1].text
-    if cause is not None:
-        problem = str(cause)
-    elif kind == "missing":
-        problem = f"the key {loc[-1]!r} is missing; add it"
-    elif kind in ("extra_forbidden", "unexpected_keyword_argument"):
-        problem = f"unknown key; {suggest(str(loc[-1]), _keys_at(model, keys[:-1]))}"
-    elif kind in _MAPPINGS:
-        problem = "expected `key: value` lines, indented under it"
-    elif kind in _LISTS:
-        problem = "expected a list, as in [a, b]"
-    elif detail["input"] is None:
-        problem = "has no value; give one or remove the key"
-    else:
-        problem = detail["msg"].replace("Input should", "should").split(", unable")[0]
-        if written is not None and loc[-1] != "[key]":
-            problem += f", not {written[:60]!r}"
+    keys, nodes = _trail(root, _location(detail))
+    problem = problem_of(detail, model, nodes[-1].text)
     where = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:80]}" for key in keys)
     place = f"{path}:{nodes[-1].line}"
     return f"{place}: {where[1:]}: {problem}" if where else f"{place}: {problem}"
+
+
+def _location(detail: ErrorDetails) -> Keys:
+    cause = detail.get("ctx", {}).get("error")
+    return detail["loc"] + (cause.keys if isinstance(cause, MisplacedValueError) else ())
+
+
+def problem_of(detail: ErrorDetails, model: type[BaseModel], written: str | None = None) -> str:
+    """What is wrong and the mend, without the place. `written` is the value as a file spells it."""
+    kind, loc = detail["type"], detail["loc"]
+    if (cause := detail.get("ctx", {}).get("error")) is not None:
+        return str(cause)
+    if kind == "missing":
+        return f"the key {loc[-1]!r} is missing; add it"
+    if kind in ("extra_forbidden", "unexpected_keyword_argument"):
+        return f"unknown key; {suggest(str(loc[-1]), _keys_at(model, loc[:-1]))}"
+    if kind in _MAPPINGS:
+        return "expected `key: value` lines, indented under it"
+    if kind in _LISTS:
+        return "expected a list, as in [a, b]"
+    if detail["input"] is None:
+        return "has no value; give one or remove the key"
+    problem = detail["msg"].replace("Input should", "should").split(", unable")[0]
+    return problem if written is None or loc[-1] == "[key]" else f"{problem}, not {written[:60]!r}"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -196,5 +202,8 @@ def load_record(given: Model | Mapping[str, Any] | Path | str, model: type[Model
     try:
         return model.model_validate(given)
     except ValidationError as error:
-        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        raise InputError("\n".join(problems).replace("Value error, ", "")) from None
+        problems = (
+            f"{'.'.join(map(str, _location(detail)))}: {problem_of(detail, model)}"
+            for detail in error.errors()[:_MAX_PROBLEMS]
+        )
+        raise InputError("\n".join(problems)) from None

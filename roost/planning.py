@@ -31,8 +31,7 @@ def plan(name: str, config: Given, hardware: Given | Snapshot | None) -> Planned
     """With no `hardware`, on this machine."""
     catalogue, where = load_record(config, Catalogue), _label(config, "config")
     if (model := catalogue.resolve(name)) is None:
-        near = ", ".join(catalogue.near(name) or list(catalogue.models)[:10])
-        raise InputError(f"{where}: `models` has no {name!r}; name one that it has: {near}")
+        raise InputError(f"{where}: `models` has no {name!r}; {catalogue.advice_on(name)}")
 
     @cache
     def shapes_of(model: str) -> Mapping[Engine, ModelShape]:

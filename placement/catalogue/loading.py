@@ -10,7 +10,7 @@ from placement.catalogue.names import folded
 from placement.catalogue.schema import Catalogue
 from placement.catalogue.source import SHARD, HubSource, parse_source
 from placement.errors import InputError
-from placement.yaml_file import load_yaml
+from placement.yaml_file import load_yaml, problem_of
 
 
 def load_catalogue(path: Path | str) -> Catalogue:
@@ -29,7 +29,7 @@ def catalogue_of(sources: Sequence[str]) -> Catalogue:
             models[name] = {"source": source, "aliases": aliases}
         return Catalogue.model_validate({"models": models})
     except ValidationError as error:
-        raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        raise InputError(problem_of(error.errors()[0], Catalogue)) from None
     except ValueError as error:
         raise InputError(str(error)) from None
 

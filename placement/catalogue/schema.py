@@ -111,6 +111,11 @@ class ModelSpec(Section):
         """The instances that stay ready with no demand."""
         return max(self.replicas.min, int(self.pinned))
 
+    @property
+    def pooled(self) -> bool:
+        """It is run to embed or rank, whatever else it could do."""
+        return self.task in ("embed", "rerank")
+
     @cached_property
     def rules(self) -> ModelRules:
         return ModelRules(
@@ -178,6 +183,13 @@ class Catalogue(Section):
     def near(self, name: str) -> list[str]:
         """Names to suggest for one that is not known. Never to be served for it."""
         return near_names(name, self._index | self._profile_index)
+
+    def advice_on(self, name: str) -> str:
+        """The mend for a name that is not in `models`."""
+        if close := near_names(name, self._index):
+            return f"did you mean {', '.join(close)}?"
+        some = ", ".join(list(self.models)[:5])
+        return f"add it, or name one such as {some}" if some else "add it"
 
     def resolve_profile(self, name: str) -> str | None:
         return self._profile_index.get(folded(name))

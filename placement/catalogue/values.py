@@ -34,6 +34,10 @@ def located(path: Path | str, info: ValidationInfo) -> Path:
     return anchored(Path(path), info.context["folder"] if info.context else Path.cwd())
 
 
+def _path_as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
 def _source(source: str, info: ValidationInfo) -> str:
     source = source.strip()
     parsed = parse_source(source)
@@ -73,6 +77,6 @@ Digest = Annotated[str, AfterValidator(_digest)]
 LocalPath = Annotated[Path, AfterValidator(located)]
 Name = Annotated[str, AfterValidator(check_name)]
 Network = Annotated[str, AfterValidator(_network)]
-Source = Annotated[str, AfterValidator(_source)]
+Source = Annotated[str, AfterValidator(_source), BeforeValidator(_path_as_text)]
 Timeout = Annotated[Duration, Field(gt=0)]
 Variable = Annotated[str, AfterValidator(_variable)]

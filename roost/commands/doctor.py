@@ -7,9 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from roost.commands import DEFAULT_CONFIG
 from serve_apps.doctor.findings import Finding
-
-DEFAULT_CONFIG = Path("models.yaml")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from roost.commands import DEFAULT_CONFIG
 from roost.plan_text import render
 
 REFUSED = 3
-DEFAULT_CONFIG = Path("models.yaml")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,13 +14,14 @@ from placement.errors import InputError, ModelError
 from placement.store import fetch, inspect
 from placement.store.fetching import verified_digest
 from placement.store.sources import concerning
+from roost.commands import DEFAULT_CONFIG
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help="a model in the file, or a source; default: all"
     )
-    parser.add_argument("--config", type=Path, default=Path("models.yaml"), metavar="FILE")
+    parser.add_argument("--config", type=Path, default=DEFAULT_CONFIG, metavar="FILE")
     parser.add_argument(
         "--update", action="store_true", help="move hf:// sources to their newest commit"
     )
@@ -76,9 +77,7 @@ def _chosen(names: list[str], config: Path) -> tuple[Catalogue, dict[str, ModelS
         elif name in sources:
             (models[name],) = catalogue_of([name]).models.values()
         else:
-            close = ", ".join(catalogue.near(name))
-            mend = f"did you mean {close}?" if close else "add it, or give its source"
-            raise InputError(f"{config} has no model named {name!r}; {mend}")
+            raise InputError(f"{config} has no model named {name!r}; {catalogue.advice_on(name)}")
     return catalogue, models
 
 

@@ -5,12 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from roost.commands import DEFAULT_CONFIG
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config",
         type=Path,
-        default=Path("models.yaml"),
+        default=DEFAULT_CONFIG,
         metavar="FILE",
         help="default: ./models.yaml; a source may be a shape such as named:llama-3.1-8b:Q4_K_M",
     )

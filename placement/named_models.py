@@ -11,7 +11,9 @@ from placement.catalogue import ModelSpec
 from placement.errors import ModelError
 from placement.headers import read_safetensors, shape_as_gguf
 from placement.headers.converted import WEIGHT_TYPES
+from placement.store.inspection import as_launched, inspect
 from placement.store.records import Inspection
+from placement.store.sources import locate
 from placement.yaml_file import suggest
 
 PREFIX = "named:"
@@ -94,16 +96,27 @@ def imagined_inspection(spec: ModelSpec) -> Inspection:
     name = PurePath(spec.source).name.lower()
     if name.startswith(PREFIX):
         model, _, weights = name.removeprefix(PREFIX).partition(":")
-        shapes = named_shapes(model, weights)
-        unusable = {
-            e: f"{e} cannot read {weights.upper()} weights" for e in Engine if e not in shapes
-        }
+        found = _named_inspection(spec, model, weights)
     else:
-        from placement.store import inspect
-
         found = inspect(spec)
-        shapes, unusable = found.shapes, dict(found.unusable)
-    return Inspection(shapes=shapes, unusable=unusable, on_disk=frozenset(shapes))
+    return Inspection(shapes=found.shapes, unusable=found.unusable, on_disk=frozenset(found.shapes))
+
+
+def _named_inspection(spec: ModelSpec, model: str, weights: str) -> Inspection:
+    weights = weights or spec.quantize or ""
+    named = named_shapes(model, weights)
+    unusable = {e: f"{e} cannot read {weights.upper()} weights" for e in Engine if e not in named}
+    drafts: Mapping[Engine, ModelShape] = {}
+    if spec.draft:
+        draft = imagined_inspection(ModelSpec(source=spec.draft))
+        drafts, unusable = draft.shapes, {**draft.unusable, **unusable}
+    projector = locate(spec.projector, projector=True) if spec.projector else None
+    shapes = {
+        engine: as_launched(shape, engine, spec.pooled, projector, drafts.get(engine))
+        for engine, shape in named.items()
+        if engine not in unusable
+    }
+    return Inspection(shapes=shapes, unusable=unusable)
 
 
 @cache

@@ -12,12 +12,13 @@ from typing import BinaryIO, Self
 
 from fit.launch import Engine
 from fit.shape import ModelShape
-from fit.units import KiB, MiB
+from fit.units import MiB
 from placement.catalogue import ModelSpec
 from placement.convert import support
 from placement.convert.support import Config, NotConvertibleError
 from placement.errors import ModelError
 from placement.headers import read_gguf, read_safetensors, shape_as_gguf, with_companions
+from placement.headers.safetensors import read_entries
 from placement.home import roost_home
 from placement.store.disk import short_key, stamp_of
 from placement.store.records import Inspection
@@ -38,7 +39,6 @@ class Parts:
     projector: Located | None
     draft: Located | None
     pooled: bool
-    """It is run to embed or rank, whatever else it could do."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> Self:
@@ -47,7 +47,7 @@ class Parts:
             spec.quantize,
             locate(spec.projector, projector=True) if spec.projector else None,
             locate(spec.draft) if spec.draft else None,
-            spec.task in ("embed", "rerank"),
+            spec.pooled,
         )
 
     def used_by(self, engine: Engine) -> list[Located]:
@@ -70,11 +70,8 @@ class Parts:
     def shape(self, engine: Engine) -> ModelShape:
         """Raises ModelError, which says why the engine cannot run the model."""
         shape = self._shape(self.main, engine)
-        return _assemble(
-            replace(shape, encoder=True) if self.pooled else shape,
-            self.projector if engine in _GGUF_ENGINES else None,
-            self._shape(self.draft, engine) if self.draft else None,
-        )
+        draft = self._shape(self.draft, engine) if self.draft else None
+        return as_launched(shape, engine, self.pooled, self.projector, draft)
 
     def _shape(self, part: Located, engine: Engine) -> ModelShape:
         with concerning(part.source):
@@ -117,8 +114,16 @@ def _on_disk(parts: Parts, engine: Engine) -> bool:
     )
 
 
-def _assemble(shape: ModelShape, projector: Located | None, draft: ModelShape | None) -> ModelShape:
-    if projector is None:
+def as_launched(
+    shape: ModelShape,
+    engine: Engine,
+    pooled: bool,
+    projector: Located | None,
+    draft: ModelShape | None,
+) -> ModelShape:
+    """The shape with what its catalogue entry adds to it."""
+    shape = replace(shape, encoder=True) if pooled else shape
+    if projector is None or engine not in _GGUF_ENGINES:
         return with_companions(shape, None, draft) if draft else shape
     with concerning(projector.source):
         return _with_projector(shape, projector.weights[0], draft)
@@ -172,11 +177,9 @@ def _read_config(file: SourceFile) -> Config:
 
 def _weight_type(config: Config, streams: Sequence[BinaryIO]) -> str:
     """What most tensors are stored as, which `config.json` does not always admit."""
-    if streams:
-        streams[0].seek(0)
-        found = re.findall(rb'"dtype"\s*:\s*"(F32|F16|BF16)"', streams[0].read(64 * KiB))
-        if found:
-            return str(Counter(found).most_common(1)[0][0].decode())
+    entries = read_entries(streams[0])[0].values() if streams else ()
+    if found := Counter(entry.dtype for entry in entries if entry.dtype in _WEIGHT_TYPES.values()):
+        return found.most_common(1)[0][0]
     return _WEIGHT_TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "BF16")
 
 

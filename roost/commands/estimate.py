@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fit.estimate import estimate, launch_problem
-from fit.launch import Engine, Footprint, Launch, Usage
+from fit.launch import VLLM_KV_TYPES, Engine, Footprint, Launch, Usage
 from fit.planner.assembly import SPARE_PER_REPACKED_BYTE
 from fit.planner.sizing import Frame, sizer_for
 from fit.request import FitPolicy, FitRequest
@@ -18,6 +18,7 @@ from placement.catalogue import ModelSpec
 from placement.errors import InputError
 from placement.named_models import imagined_inspection
 from placement.store.records import Inspection
+from placement.yaml_file import problem_of
 
 _SPEC_KEYS = (
     *("source", "context", "slots", "kv_type", "flash_attn", "ubatch", "repack", "prompt_cache"),
@@ -56,7 +57,7 @@ def answer(args: argparse.Namespace) -> dict[str, Any]:
     """The document that `--json` prints."""
     spec = _spec(args)
     inspection = imagined_inspection(spec)
-    engine = _engine(args, inspection)
+    engine = _engine(args, spec, inspection)
     shape = inspection.shapes[engine]
     launch = _launch(args, spec, engine, shape)
     if problem := launch_problem(shape, launch):
@@ -87,14 +88,14 @@ def _spec(args: argparse.Namespace) -> ModelSpec:
         first = error.errors()[0]
         keys = [str(key).replace("_", "-") for key in first["loc"][:1] if key != "source"]
         option = "".join(f"--{key}: " for key in keys)
-        raise InputError(option + first["msg"].removeprefix("Value error, ")) from None
+        raise InputError(option + problem_of(first, ModelSpec)) from None
 
 
-def _engine(args: argparse.Namespace, inspection: Inspection) -> Engine:
+def _engine(args: argparse.Namespace, spec: ModelSpec, inspection: Inspection) -> Engine:
     """Safetensors go to vLLM, unless an option is one that only llama.cpp has."""
     if args.engine or args.tensor_parallel > 1:
         wanted = [Engine(args.engine or Engine.VLLM)]
-    elif args.gpu_layers is not None or args.cpu_moe or args.ubatch or args.repack:
+    elif _needs_llama_cpp(args, spec):
         wanted = [Engine.LLAMA_CPP, Engine.VLLM]
     else:
         wanted = [Engine.VLLM, Engine.LLAMA_CPP]
@@ -102,6 +103,15 @@ def _engine(args: argparse.Namespace, inspection: Inspection) -> Engine:
         if engine in inspection.shapes:
             return engine
     raise InputError(inspection.unusable[wanted[0]])
+
+
+def _needs_llama_cpp(args: argparse.Namespace, spec: ModelSpec) -> bool:
+    return (
+        args.gpu_layers is not None
+        or any((args.cpu_moe, args.ubatch, args.repack, args.prompt_cache, args.projector))
+        or not spec.flash_attn
+        or spec.kv_type not in VLLM_KV_TYPES
+    )
 
 
 def _launch(args: argparse.Namespace, spec: ModelSpec, engine: Engine, shape: ModelShape) -> Launch:

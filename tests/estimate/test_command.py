@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from fit.units import GiB, MiB
+from placement.named_models import NAMED_MODELS
 from roost.cli import main
 from tests.estimate import configs
 from tests.support.standins import write_standin
@@ -52,6 +53,25 @@ def test_a_config_alone_is_enough_and_gpu_is_for_each_device(run, tmp_path):
     assert (result["launch"]["engine"], result["gpu_count"]) == ("vllm", 2)
     assert result["gpu"]["weights"] / GiB == pytest.approx(7.51, rel=0.01)
     assert run(folder, "--gpu-layers", 0)["launch"]["engine"] == "llama.cpp"
+
+
+@pytest.mark.parametrize(
+    "words", [("--prompt-cache", "1GiB"), ("--flash-attn", "off"), ("--kv-type", "q8_0")]
+)
+def test_an_option_that_only_llama_cpp_has_chooses_it(words, run):
+    assert run("named:llama-3.1-8b", *words)["launch"]["engine"] == "llama.cpp"
+
+
+@pytest.mark.parametrize("key", ["--draft", "--task"])
+def test_a_named_shape_takes_the_options_that_its_config_would(key, run, tmp_path):
+    folder = folder_of(NAMED_MODELS["llama-3.2-1b"], tmp_path)
+    words = ("--engine", "llama.cpp", key, folder if key == "--draft" else "embed")
+    assert run("named:llama-3.2-1b", *words) == run(folder, *words) != run(folder, *words[:2])
+
+
+def test_a_named_shape_reads_its_projector(tmp_path, capsys):
+    assert main(["estimate", "named:qwen3-8b:Q8_0", "--projector", str(tmp_path / "p.gguf")]) == 2
+    assert "p.gguf: no such file" in capsys.readouterr().err
 
 
 def test_an_unknown_architecture_is_marked(tmp_path, capsys):

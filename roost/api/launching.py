@@ -21,6 +21,15 @@ STOP_TIMEOUT_S = 30.0
 LOG_TAIL_CHARACTERS = 2000
 
 
+class _Quoting(yaml.SafeDumper):
+    """PyYAML would leave `09` bare, and Roost would read it back as a number."""
+
+
+_Quoting.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"')
+)
+
+
 class OwnCluster(Cluster):
     """Stopped by `stop()`, at the end of a `with` block, or when Python ends."""
 
@@ -31,7 +40,9 @@ class OwnCluster(Cluster):
         super().__init__(f"http://127.0.0.1:{port}")
         self._folder = tempfile.TemporaryDirectory(prefix="roost-")
         file, log = Path(self._folder.name, "models.yaml"), Path(self._folder.name, "serve.log")
-        file.write_text(yaml.safe_dump(catalogue.model_dump(mode="json", exclude_defaults=True)))
+        # The order of a schema's keys is part of its profile.
+        content = catalogue.model_dump(mode="json", exclude_defaults=True)
+        file.write_text(yaml.dump(content, Dumper=_Quoting, sort_keys=False))
         command = [sys.executable, "-m", "roost.api.tethered", str(file), f"--port={port}"]
         with log.open("wb") as output:
             # In a session of its own, so that interrupting a cell does not stop it.

@@ -16,7 +16,7 @@ WORDS = ("red", "old", "tree", "water", "house", "light", "road", "bird", "hand"
 
 
 def replay(client: Client, trace: Sequence[Arrival]) -> None:
-    """A refused request is in the recorded trace, so it raises nothing."""
+    """The first request goes at once. A refused one is recorded, so it raises nothing."""
     for model in {row.model for row in trace}:
         if not model:
             raise InputError("the trace has requests that name no model; add a `model` column")
@@ -30,7 +30,7 @@ def replay(client: Client, trace: Sequence[Arrival]) -> None:
         with suppress(Refused):
             client.complete(body | options)
 
-    began, sent = time.monotonic(), []
+    began, sent = time.monotonic() - trace[0].time_s, []
     with ThreadPoolExecutor(MAX_OPEN_REQUESTS) as pool:
         for row in trace:
             time.sleep(max(0.0, began + row.time_s - time.monotonic()))

@@ -17,7 +17,7 @@ from placement.yaml_file import load_record
 class Snapshot:
     nodes: tuple[fit.NodeView, ...] = field(repr=False)
     config: dict[str, Any] = field(repr=False)
-    """Its catalogue, without `engines` and without models' `env` and `args`."""
+    """Its catalogue, without `engines`, `profiles`, and models' `env` and `args`."""
     time_s: float
     """On the clock of its trace."""
 

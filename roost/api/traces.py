@@ -1,6 +1,9 @@
 """Traces as DataFrames, and the speeds that a recorded one shows."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import starmap
+from math import isfinite
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, cast
@@ -31,9 +34,17 @@ def arrivals(trace: "pd.DataFrame | Iterable[Arrival] | Path | str") -> list[Arr
     if isinstance(trace, Path | str):
         return simulator.read_trace(trace)
     rows = _from_frame(cast("pd.DataFrame", trace)) if hasattr(trace, "columns") else trace
-    if not (ordered := sorted((Arrival(*row) for row in rows), key=lambda row: row.time_s)):
+    if not (ordered := sorted(starmap(_arrival, enumerate(rows)), key=lambda row: row.time_s)):
         raise InputError("the trace holds no requests")
     return ordered
+
+
+def _arrival(number: int, row: Iterable[Any]) -> Arrival:
+    with suppress(TypeError):
+        arrival = Arrival(*row)
+        if min(arrival.input_tokens, arrival.output_tokens) >= 0 and isfinite(arrival.time_s):
+            return arrival
+    raise InputError(f"the trace: row {number} is not ({', '.join(Arrival._fields[:4])})")
 
 
 def _from_frame(frame: "pd.DataFrame") -> Iterable[tuple[Any, ...]]:

@@ -3,15 +3,21 @@
 import json
 import subprocess
 import sys
+import time
 from html import escape
+from unittest.mock import Mock
 
 import matplotlib
 import pandas as pd
 import pytest
 
 import roost
+from placement.catalogue import Catalogue
+from placement.simulator import Arrival
 from roost.api.live import Status
+from roost.api.replay import replay
 from roost.cli import main
+from tests.support.standins import write_standin
 from tests.watch.cases import HOSTILE, busy_status
 
 matplotlib.use("agg")
@@ -111,12 +117,16 @@ def test_a_simulation_converts_to_tables_and_draws_names_as_text():
     [
         (lambda: roost.estimate(SMALL["source"], contxt=1), "--contxt"),
         (lambda: roost.estimate(SMALL["source"], context=-1), "--context"),
-        (lambda: roost.plan("larg", CONFIG, HARDWARE), "name one that it has: large"),
+        (lambda: roost.plan("larg", CONFIG, HARDWARE), "did you mean large"),
         (lambda: roost.plan("large", CONFIG, {"nodes": [{"name": "a"}]}), "has no `ram`"),
         (lambda: roost.simulate(CONFIG, HARDWARE, TRACE[["time_s"]]), "no column input_tokens"),
         (lambda: roost.simulate(CONFIG, HARDWARE, TRACE.assign(time_s=[0, None])), "row 1: time_s"),
         (lambda: roost.simulate(CONFIG, HARDWARE, TRACE.assign(time_s=pd.Timestamp(0))), "seconds"),
         (lambda: roost.simulate(CONFIG, HARDWARE, TRACE.iloc[:0]), "holds no requests"),
+        (lambda: roost.simulate(CONFIG, HARDWARE, [(0, "large")]), "row 0"),
+        (lambda: roost.simulate(CONFIG, HARDWARE, [(0, "large", "many", 1)]), "row 0"),
+        (lambda: roost.plan("m", {"models": {"m": SMALL | {"slot": 1}}}, HARDWARE), "mean 'slots'"),
+        (lambda: roost.plan("large", CONFIG, {"nodes": [NODE] * 2}), "nodes.1.name: another"),
         (lambda: roost.start({"models": {"m": {}}}), "models.m.source"),
         (lambda: roost.start(CONFIG, ram="lots"), "--ram"),
     ],
@@ -124,6 +134,37 @@ def test_a_simulation_converts_to_tables_and_draws_names_as_text():
 def test_bad_input_raises_an_error_that_names_it(call, message):
     with pytest.raises(roost.RoostError, match=message):
         call()
+
+
+def test_start_hands_a_pinned_profile_over_unchanged():
+    fields = {"month": {"enum": ["08", "09"]}, "day": {"type": "integer"}}
+    schema = {"type": "object", "properties": fields}
+    profile = {"model": "large", "json_schema": schema, "max_tokens": 9, "max_input_chars": 9}
+    config = CONFIG | {"profiles": {"date": profile}}
+    profile["digest"] = Catalogue.model_validate(config).digests["date"]
+    # `--ram` is read just after the file, so no Ray is needed to see that the file passed.
+    with pytest.raises(roost.RoostError, match="--ram: 'lots'"):
+        roost.start(config, ram="lots")
+
+
+def test_a_source_may_be_a_path(tmp_path):
+    config = {"models": {"m": {"source": write_standin("tiny", tmp_path / "tiny.gguf")}}}
+    assert roost.plan("m", config, {"nodes": [NODE | {"running": []}]})
+
+
+def test_a_named_shape_is_quantised_if_the_model_says_so():
+    configs = ({"source": "named:qwen3-8b", "quantize": "q8_0"}, {"source": "named:qwen3-8b:Q8_0"})
+    hardware = {"nodes": [NODE | {"running": []}]}
+    asked, named = (roost.plan("m", {"models": {"m": config}}, hardware) for config in configs)
+    assert asked.json == named.json
+
+
+def test_a_replay_of_a_late_part_of_a_trace_begins_at_once(monkeypatch):
+    naps, client = [], Mock()
+    monkeypatch.setattr(time, "sleep", naps.append)
+    replay(client, [Arrival(3600.0, "m", 1, 1), Arrival(3660.0, "m", 1, 1)])
+    assert (naps[0], client.complete.call_count) == (0, 2)
+    assert 0 < naps[1] <= 60
 
 
 def test_traits_come_from_warm_streams_that_ran_alone():

@@ -44,8 +44,8 @@ def main(argv: list[str] | None = None) -> int:
         # The reader has had enough, as `head` does. Python would flush once more on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except RoostError as error:
+    except (RoostError, OSError) as error:
         print(f"roost: {error}", file=sys.stderr)
-        return error.exit_code
+        return error.exit_code if isinstance(error, RoostError) else 1
     except KeyboardInterrupt:
         return 130

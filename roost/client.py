@@ -36,7 +36,10 @@ def add_url_argument(parser: argparse.ArgumentParser) -> None:
 
 
 class Client:
-    def __init__(self, url: str | None = None, key: str | None = None) -> None:
+    def __init__(
+        self, url: str | None = None, key: str | None = None, direct: bool = False
+    ) -> None:
+        """A proxy that the environment names is used, unless `direct` or the host is local."""
         url = url or os.environ.get("ROOST_URL") or DEFAULT_URL
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
@@ -49,7 +52,7 @@ class Client:
         self._key = key or keys.chosen_admin_key() or keys.api_key()
         local = parts.hostname in ("127.0.0.1", "localhost", "::1")
         self._local_port = port if local else None
-        self._opener = build_opener(ProxyHandler({} if local else None))
+        self._opener = build_opener(ProxyHandler({} if local or direct else None))
 
     def healthy(self) -> bool:
         try:
@@ -111,7 +114,9 @@ class Client:
         data = None if body is None else json.dumps(body).encode()
         request = Request(self.url + path, data, {"Content-Type": "application/json"})
         if self._key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+            # The gateway checks UTF-8, and urllib writes a header as Latin-1.
+            bearer = f"Bearer {self._key}".encode(errors="surrogateescape").decode("latin-1")
+            request.add_unredirected_header("Authorization", bearer)
         if also:
             request.add_unredirected_header("x-api-key", also)
         try:

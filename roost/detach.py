@@ -6,7 +6,6 @@ import time
 
 from placement.errors import RoostError
 from placement.home import roost_home
-from roost.client import Client
 from roost.listener import Listener
 
 
@@ -22,7 +21,7 @@ def detach(listener: Listener) -> bool:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
             return True
-    client = Client(listener.url)
+    client = listener.client()
     while not client.healthy():
         if os.waitpid(pid, os.WNOHANG)[0]:
             raise RoostError(f"it did not start:\n{path.read_text(errors='replace')[-2000:]}")

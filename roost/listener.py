@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from placement.errors import InputError
 from roost import keys
+from roost.client import Client
 from serve_apps.gateway.access import Keys, digest, is_loopback
 
 
@@ -16,6 +17,10 @@ class Listener:
     def url(self) -> str:
         host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    def client(self) -> Client:
+        """For the machine that listens, which a proxy may not be able to reach."""
+        return Client(self.url, direct=True)
 
     def require_keys(self) -> None:
         api, admin = keys.api_key(), keys.chosen_admin_key()

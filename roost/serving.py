@@ -42,7 +42,7 @@ def serve_here(catalogue: Catalogue, listener: Listener, ram_limit_bytes: int | 
             keys=listener.keys(),
             ram_limit_bytes=ram_limit_bytes,
         )
-        fleet, client = Fleet(Run(catalogue=catalogue, settings=settings)), Client(listener.url)
+        fleet, client = Fleet(Run(catalogue=catalogue, settings=settings)), listener.client()
         try:
             start_serve()
             fleet.reconcile()
@@ -87,7 +87,7 @@ def serve_on_cluster(
         joining.require_vacancy()
         run = cluster_run(catalogue, listener, ram_limit_bytes, autoscale)
         here = joining.this_member().settings(run.settings)
-        client = Client(Listener(here.host, here.port).url)
+        client = Listener(here.host, here.port).client()
         deployed, stays = joining.Deployed(run), False
         try:
             if not _await_gateway(client, deployed.failure, stop):

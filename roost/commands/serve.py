@@ -2,11 +2,11 @@
 
 import argparse
 import socket
-from pathlib import Path
 
 from placement.catalogue import Catalogue, catalogue_of, load_catalogue
 from placement.errors import InputError, RoostError
 from placement.quantities import parse_size
+from roost.commands import DEFAULT_CONFIG
 from roost.detach import detach
 from roost.listener import Listener
 from roost.serving import serve_here, serve_on_cluster
@@ -57,7 +57,12 @@ def _catalogue(names: list[str]) -> Catalogue:
         return catalogue_of(names)
     if len(names) > 1:
         raise InputError("give one YAML file, or models, but not both")
-    return load_catalogue(Path(files[0] if files else "models.yaml"))
+    if not names and not DEFAULT_CONFIG.exists():
+        raise InputError(
+            f"there is no {DEFAULT_CONFIG} here; name a YAML file, or a model, as in "
+            "`roost serve hf://HuggingFaceTB/SmolLM2-135M-Instruct`"
+        )
+    return load_catalogue(files[0] if files else DEFAULT_CONFIG)
 
 
 def _free_port(host: str, port: int) -> int:

@@ -1,5 +1,6 @@
 """The status JSON arranged for people. The terminal, the dashboard and notebooks all draw this."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal, TypedDict
 
@@ -27,8 +28,11 @@ class Bar(TypedDict):
 
 def overview(status: Json) -> Json:
     instances = status["instances"]
+    by_node: defaultdict[str, list[Json]] = defaultdict(list)
+    for instance in instances:
+        by_node[instance["node"]].append(instance)
     return {
-        "bars": [bar for node in status["nodes"] for bar in _bars(node, instances)],
+        "bars": [bar for node in status["nodes"] for bar in _bars(node, by_node[node["name"]])],
         "instances": [_instance(instance) for instance in instances],
         "queue": [_queued(entry) for entry in status["queue"]],
         "models": status["models"],
@@ -38,8 +42,7 @@ def overview(status: Json) -> Json:
     }
 
 
-def _bars(node: Json, instances: list[Json]) -> Iterator[Bar]:
-    here = [instance for instance in instances if instance["node"] == node["name"]]
+def _bars(node: Json, here: list[Json]) -> Iterator[Bar]:
     if node["unified"]:
         gpus = "".join(f" + {gpu['name'] or 'GPU'}" for gpu in node["gpus"])
         yield _bar(node["name"], f"RAM{gpus} (unified)", node["ram"], here)

@@ -81,6 +81,14 @@ class Reply(Protocol):
     def close(self) -> None: ...
 
 
+async def read_head(reply: Reply) -> bytes:
+    """The first bytes of a stream, or the whole of any other reply."""
+    chunks = [await reply.read()]
+    while chunks[-1] and not reply.streamed:
+        chunks.append(await reply.read())
+    return b"".join(chunks)
+
+
 class Runners(Protocol):
     async def open(self, route: Route, call: Call) -> Reply:
         """Raises `Missed` or an `ApiError`."""

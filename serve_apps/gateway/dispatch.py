@@ -6,10 +6,10 @@ All retries happen here, before the client has had a byte.
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from placement.scheduler.commands import Route
-from serve_apps.calls import ApiError, Broken, Call, Missed, Reply, Runners
+from serve_apps.calls import ApiError, Broken, Call, Missed, Reply, Runners, read_head
 from serve_apps.gateway.routing import Router
 
 ENGINE_RETRIES = 2
@@ -25,8 +25,23 @@ class Answer:
     route: Route
     reply: Reply
     head: bytes
-    """The first bytes of a stream, or the whole of any other reply."""
     cold: bool
+
+
+@dataclass(slots=True)
+class _Search:
+    """One request's tries so far."""
+
+    call: Call
+    may_evict: bool
+    timeout_s: float
+    began: float = field(default_factory=time.monotonic)
+    route: Route | None = None
+    """That of the latest try, if it got one."""
+    cold: bool = False
+    missed: str | None = None
+    misses: int = 0
+    failures: int = 0
 
 
 class Dispatcher:
@@ -35,41 +50,17 @@ class Dispatcher:
         self._runners = runners
 
     async def answer(self, call: Call, may_evict: bool, timeout_s: float) -> Answer:
-        """The caller must `finish` what this returns."""
-        router, began = self._router, time.monotonic()
+        """The caller must `finish` what this returns.
+
+        A prompt that is too long for a shrunken instance asks for a larger one.
+        """
+        search = _Search(call, may_evict, timeout_s)
         contexts, too_long = [0], None
-        missed, misses, failures, cold = None, 0, 0, False
         while True:
-            route = None
-            routes: Sequence[Route] = router.cached(call.model, contexts[-1])
             try:
-                if not routes:
-                    cold = True
-                    routes = await router.ask(
-                        call.model,
-                        min_context=contexts[-1],
-                        may_evict=may_evict,
-                        waited_s=time.monotonic() - began,
-                        missed=missed,
-                    )
-                route = router.choose(routes, call)
-                return await self._try(route, call, cold)
-            except (Missed, Broken) as error:
-                assert route is not None
-                router.drop(call.model, route)
-                missed, misses = route.instance, misses + 1
-                if isinstance(error, Broken):
-                    failures, began = failures + 1, time.monotonic()
-                    if failures > ENGINE_RETRIES:
-                        raise
-                elif misses > FREE_MISSES:
-                    if time.monotonic() - began > timeout_s:
-                        message = (
-                            f"{call.model} is loaded, but {route.node} does not take requests."
-                        )
-                        raise ApiError("queue_timeout", message, retry_after_s=5.0) from None
-                    await asyncio.sleep(MISS_PAUSE_S * min(misses, 10))
+                return await self._reach(search, contexts[-1])
             except ApiError as error:
+                route = search.route
                 if too_long and error.code == "does_not_fit":
                     contexts.pop()
                     if not contexts:
@@ -88,18 +79,51 @@ class Dispatcher:
         if not in_flight[route.instance]:
             del in_flight[route.instance]
 
+    async def _reach(self, search: _Search, min_context: int) -> Answer:
+        """Go on to another instance while one does not take the request, or fails under it."""
+        call = search.call
+        while True:
+            route = await self._route(search, min_context)
+            try:
+                return await self._try(route, call, search.cold)
+            except (Missed, Broken) as error:
+                self._router.drop(call.model, route)
+                search.missed = route.instance
+                search.misses += 1
+                if isinstance(error, Broken):
+                    search.failures, search.began = search.failures + 1, time.monotonic()
+                    if search.failures > ENGINE_RETRIES:
+                        raise
+                    continue
+            if search.misses > FREE_MISSES:
+                if time.monotonic() - search.began > search.timeout_s:
+                    message = f"{call.model} is loaded, but {route.node} does not take requests."
+                    raise ApiError("queue_timeout", message, retry_after_s=5.0)
+                await asyncio.sleep(MISS_PAUSE_S * min(search.misses, 10))
+
+    async def _route(self, search: _Search, min_context: int) -> Route:
+        routes: Sequence[Route] = self._router.cached(search.call.model, min_context)
+        if not routes:
+            search.route, search.cold = None, True
+            routes = await self._router.ask(
+                search.call.model,
+                min_context=min_context,
+                may_evict=search.may_evict,
+                waited_s=time.monotonic() - search.began,
+                missed=search.missed,
+            )
+        search.route = self._router.choose(routes, search.call)
+        return search.route
+
     async def _try(self, route: Route, call: Call, cold: bool) -> Answer:
         self._router.in_flight[route.instance] += 1
         reply = None
         try:
             reply = await self._runners.open(route, call)
-            chunks = [await reply.read()]
-            while chunks[-1] and not reply.streamed:
-                chunks.append(await reply.read())
+            return Answer(route, reply, await read_head(reply), cold)
         except BaseException:
             self.finish(route, reply)
             raise
-        return Answer(route, reply, b"".join(chunks), cold)
 
 
 def _larger_contexts(error: ApiError, route: Route, call: Call) -> list[int]:

@@ -1,6 +1,5 @@
 """The inference routes: read a request, and relay its answer as bytes."""
 
-import asyncio
 import time
 from codecs import BOM_UTF8
 from collections.abc import Callable
@@ -16,8 +15,9 @@ from placement.scheduler.commands import Route
 from serve_apps.calls import OUTPUT_LIMIT_KEYS, ApiError, Call
 from serve_apps.gateway.bodies import decode_object
 from serve_apps.gateway.dispatch import Answer, Dispatcher
-from serve_apps.gateway.errors import error_event, internal_error
+from serve_apps.gateway.errors import error_event
 from serve_apps.gateway.profiles import ProfileUse
+from serve_apps.gateway.relay import relay
 
 EVENTS = "text/event-stream"
 JSON = "application/json"
@@ -71,15 +71,15 @@ class Inference:
             outcome.head = answer.head
             try:
                 if answer.reply.streamed:
-                    return await _relay(request, answer, outcome, policy.stall_timeout / 2)
+                    return await _stream(request, answer, outcome, policy.stall_timeout / 2)
                 outcome.tail = answer.head
                 response = _whole(answer, use)
                 outcome.code = "ok"
                 return response
             finally:
                 self._dispatcher.finish(answer.route, answer.reply)
-        except ApiError as error:
-            outcome.code = error.code
+        except Exception as error:
+            outcome.code = error.code if isinstance(error, ApiError) else "internal_error"
             raise
         finally:
             for observe in self.observers:
@@ -139,31 +139,24 @@ def _whole(answer: Answer, use: ProfileUse | None) -> web.Response:
     return web.Response(body=use.accept(answer.head), headers=headers)
 
 
-async def _relay(
+async def _stream(
     request: web.Request, answer: Answer, outcome: Outcome, write_timeout_s: float
 ) -> web.StreamResponse:
-    """Reads on only as the client does, so a slow one holds back its engine and fills no memory."""
     response = web.StreamResponse(headers=_headers(answer, EVENTS))
     response.headers["Cache-Control"] = "no-cache"
-    chunk, last, previous = answer.head, b"", b""
-    try:
-        await response.prepare(request)
-        while chunk:
-            async with asyncio.timeout(write_timeout_s):
-                await response.write(chunk)
-            outcome.tail, previous = previous + chunk, chunk
-            outcome.events += chunk.count(b"\n\n")
-            try:
-                chunk = await answer.reply.read()
-            except Exception as raised:
-                error = raised if isinstance(raised, ApiError) else internal_error(raised)
-                outcome.code, last = error.code, error_event(error, request.path)
-                break
-        else:
+    previous, sent = b"", answer.head
+
+    async def read() -> bytes:
+        nonlocal previous, sent
+        outcome.tail, previous = previous + sent, sent
+        outcome.events += sent.count(b"\n\n")
+        if not (sent := await answer.reply.read()):
             outcome.code = "ok"
-        async with asyncio.timeout(write_timeout_s):
-            await response.write_eof(last)
-    except (TimeoutError, ConnectionError):
-        if request.transport:
-            request.transport.abort()
+        return sent
+
+    def last_words(error: ApiError) -> bytes:
+        outcome.code = error.code
+        return error_event(error, request.path)
+
+    await relay(request, response, answer.head, read, last_words, write_timeout_s)
     return response

@@ -1,6 +1,5 @@
 """The runner's end of the hop: takes other gateways' requests into this node's admission."""
 
-import asyncio
 import hmac
 import socket
 from collections import Counter
@@ -11,9 +10,10 @@ from aiohttp import web
 
 from placement.catalogue import Catalogue
 from placement.scheduler.commands import Route
-from serve_apps.calls import OUTPUT_LIMIT_KEYS, ApiError, Call, Missed, Reply, Runners
+from serve_apps.calls import OUTPUT_LIMIT_KEYS, ApiError, Call, Missed, Reply, Runners, read_head
 from serve_apps.gateway.bodies import decode_object
 from serve_apps.gateway.errors import internal_error
+from serve_apps.gateway.relay import relay
 from serve_apps.gateway.server import BACKLOG, MAX_BODY_BYTES, silent
 from serve_apps.peers import wire
 
@@ -78,28 +78,12 @@ class Door:
     async def _answer(
         self, request: web.BaseRequest, instance: str, reply: Reply
     ) -> web.StreamResponse:
-        chunks = [await reply.read()]
-        while chunks[-1] and not reply.streamed:
-            chunks.append(await reply.read())
+        head = await read_head(reply)
         headers = {wire.LOAD: str(self.visitors[instance] + self._own_load[instance])}
         if not reply.streamed:
-            return web.Response(body=b"".join(chunks), headers=headers)
+            return web.Response(body=head, headers=headers)
         response = web.StreamResponse(headers={**headers, "Content-Type": wire.STREAM})
         # As long as a gateway gives a client that does not read, and then some.
         write_timeout_s = self._catalogue().policy.stall_timeout * 0.6
-        chunk = chunks[0]
-        try:
-            await response.prepare(request)
-            try:
-                while chunk:
-                    async with asyncio.timeout(write_timeout_s):
-                        await response.write(chunk)
-                    chunk = await reply.read()
-            except ApiError as error:
-                chunk = wire.encode_fault(error)
-            async with asyncio.timeout(write_timeout_s):
-                await response.write_eof(chunk)
-        except (TimeoutError, ConnectionError):
-            if request.transport:
-                request.transport.abort()
+        await relay(request, response, head, reply.read, wire.encode_fault, write_timeout_s)
         return response

@@ -99,6 +99,15 @@ async def test_an_error_keeps_its_kind_and_its_figures(runner, board, kind, begu
     assert (type(raised.value), vars(raised.value)) == (kind, vars(error))
 
 
+async def test_a_fault_of_roost_in_a_stream_is_not_taken_for_a_lost_node(runner, board):
+    runner.will(b"data: 1\n\n", KeyError("a fault"))
+    reply = await board.open(ROUTE, CALL)
+    assert await reply.read() == b"data: 1\n\n"
+    with pytest.raises(ApiError) as raised:
+        await asyncio.wait_for(reply.read(), 10)
+    assert raised.value.code == "internal_error"
+
+
 async def test_what_cannot_have_begun_is_missed(board):
     with pytest.raises(Missed):
         await board.open(Route(instance="gone", placement=ROUTE.placement), CALL)

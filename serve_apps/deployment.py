@@ -5,14 +5,11 @@ The gateway opens its own socket, because Serve's proxy and handles cost ten tim
 
 import asyncio
 import errno
-import shutil
 import socket
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from aiohttp import web
@@ -25,6 +22,7 @@ from placement.orders import Order
 from placement.scheduler.commands import Route
 from serve_apps.calls import Runners
 from serve_apps.cluster.hazards import monitored_ram_share, require_token
+from serve_apps.embedded import IDLE_ROUND_S, pace_serve
 from serve_apps.gateway.dispatch import Dispatcher
 from serve_apps.gateway.inference import Inference
 from serve_apps.gateway.operations import Operations
@@ -37,6 +35,7 @@ from serve_apps.roster import Member
 from serve_apps.runner.agent import Agent
 from serve_apps.runner.network import Network
 from serve_apps.settings import NodeSettings
+from serve_apps.sockets import socket_folder
 from serve_apps.tasks import Tasks
 from serve_apps.watch import watch
 
@@ -65,9 +64,6 @@ class NodeService:
         address = (settings.peer_host, listener.getsockname()[1]) if listener else None
         link = Link(name, address, controller, tasks)
         self._edition = await link.attach()
-        # Not under TMPDIR, which may be too long for a socket's path.
-        run_dir = Path(tempfile.mkdtemp(prefix="roost-", dir="/tmp"))
-        undo.callback(shutil.rmtree, run_dir, ignore_errors=True)
         addresses: dict[str, Address] = {}
         self._agent = agent = Agent(
             name,
@@ -76,7 +72,7 @@ class NodeService:
             ram_limit_bytes=settings.ram_limit_bytes,
             ram_reserve_share=monitored_ram_share() if listener else 0.0,
             network=Network(settings.peer_host, addresses) if listener else None,
-            run_dir=run_dir,
+            run_dir=undo.enter_context(socket_folder()),
             log_dir=roost_home() / "logs",
         )
         self._router = router = Router(
@@ -109,6 +105,8 @@ class NodeService:
         undo.push_async_callback(tasks.cancel)
         await agent.start()
         tasks.spawn(link.run(self._deliver, self._reattached, router.give_up, router.idle_s))
+        if settings.embedded:
+            await asyncio.to_thread(pace_serve, IDLE_ROUND_S)
 
     async def _await_port(self, opening: Callable[[], Awaitable[web.AppRunner]]) -> None:
         """Several of Ray's nodes may be on one machine. Their runners serve all the same."""
@@ -157,6 +155,7 @@ def node_application(
         name="Runner",
         graceful_shutdown_wait_loop_s=0.01,
         graceful_shutdown_timeout_s=3,
+        health_check_period_s=5,
         max_constructor_retry_count=2,
         ray_actor_options={
             "num_cpus": 0,

@@ -4,10 +4,12 @@ import logging
 import os
 import secrets
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import psutil
@@ -15,6 +17,7 @@ import psutil
 from fit.units import MiB
 from placement.home import roost_home
 from serve_apps.engines.guard import Guard
+from serve_apps.sockets import socket_folder
 
 QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -37,43 +40,57 @@ EMBEDDED_ENVIRONMENT = {
     "RAY_ray_events_report_interval_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_ROTATION_MAX_BYTES": str(16 * MiB),
     "RAY_ROTATION_BACKUP_COUNT": "2",
+}
+ONE_MACHINE_ENVIRONMENT = {
+    # The stand-in for the dashboard's agent ends when this pipe does.
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+    # There is no autoscaler, no queue of tasks, and no object to pull, spill or collect.
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
+    "RAY_report_worker_backlog_interval_ms": "60000",
+    "RAY_io_context_monitor_probe_interval_ms": "10000",
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    "RAY_local_fs_monitor_interval_ms": "60000",
+    "RAY_object_manager_timer_freq_ms": "2000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
 }
 UNSTARTED = ("start_api_server", "start_monitor", "start_log_monitor")
 """Head processes that one machine does not need, and that `ray.init` has no switch for.
 
 The API server probes the cloud metadata services even with usage statistics off.
 """
-AGENTS = ("agent.py", "agent/main.py", "DashboardAgent", "RuntimeEnvAgent")
-"""Their commands, and the titles that they take later."""
+AGENT = ("agent/main.py", "RuntimeEnvAgent")
+"""The command of Ray's one remaining agent, and the title that it takes later."""
+DASHBOARD_AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
 WORKERS = 3
 """Ray starts one ahead for each CPU: for Serve's controller, for Roost's, and for the runner."""
 KEPT_SESSIONS = 5
+BUSY_ROUND_S, IDLE_ROUND_S = 0.1, 1.5
+"""Serve's control loop: a runner's start or stop takes three rounds, and each costs CPU."""
 
 
 @contextmanager
 def embedded_ray() -> Iterator[None]:
     """Must be entered before anything imports Ray, which reads its settings on import."""
-    os.environ.update(QUIET_ENVIRONMENT | EMBEDDED_ENVIRONMENT)
+    os.environ.update(QUIET_ENVIRONMENT | EMBEDDED_ENVIRONMENT | ONE_MACHINE_ENVIRONMENT)
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     import ray
+    from ray._private import services
     from ray._private.node import Node
 
     sessions = roost_home() / "ray"
     sessions.mkdir(parents=True, exist_ok=True, mode=0o700)
     _prune(sessions)
     guard = Guard()
-    # Ray's sockets live in its folder, and a socket's path is limited to 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="roost-", dir="/tmp") as short:
-        (link := Path(short, "r")).symlink_to(sessions)
+    with socket_folder() as short:
+        (link := short / "r").symlink_to(sessions)
         try:
             with ExitStack() as patches:
                 for method in UNSTARTED:
                     patches.enter_context(patch.object(Node, method))
-                # As in a minimal install, the node's agent then has no job server or reporter.
-                patches.enter_context(patch("ray._private.utils.get_dashboard_dependency_error"))
+                start = partial(_without_dashboard_agent, services.start_ray_process)
+                patches.enter_context(patch.object(services, "start_ray_process", start))
                 ray.init(
                     address="local",
                     num_cpus=WORKERS,
@@ -84,14 +101,41 @@ def embedded_ray() -> Iterator[None]:
                     _node_ip_address="127.0.0.1",
                     _temp_dir=str(link),
                 )
-            # Ray's agents outlive a killed head by a minute, trying to report its death.
+            # Ray's agent outlives a killed head by a minute, trying to report its death.
             for process in psutil.Process().children(recursive=True):
-                if any(part.strip().endswith(AGENTS) for part in process.cmdline()[:3]):
-                    guard.watch(process.pid)
+                with suppress(psutil.NoSuchProcess):
+                    if any(part.strip().endswith(AGENT) for part in process.cmdline()[:3]):
+                        guard.watch(process.pid)
             yield
         finally:
             ray.shutdown()
             guard.close()
+
+
+def pace_serve(round_s: float) -> None:
+    """From its next round on. Serve's own setting is read once, when it starts."""
+    import ray
+
+    def set_pace(_: object) -> None:
+        vars(sys.modules["ray.serve._private.controller"])["CONTROL_LOOP_INTERVAL_S"] = round_s
+
+    with suppress(ValueError):  # Serve never started.
+        controller: Any = ray.get_actor("SERVE_CONTROLLER_ACTOR", "serve")
+        controller.__ray_call__.remote(set_pace)
+
+
+def _without_dashboard_agent(
+    start: Callable[..., Any], command: list[str], kind: str, **options: Any
+) -> Any:
+    """The raylet must have an agent and its ports. It gets a shell that waits for it to end."""
+    from ray._raylet import persist_port
+
+    if kind == "raylet":
+        flags = dict(flag.split("=", 1) for flag in command if "=" in flag)
+        for port in DASHBOARD_AGENT_PORTS:
+            persist_port(flags["--session_dir"], flags["--node_id"], port, -1)
+        command = [*command, '--dashboard_agent_command=/bin/sh -c "read -r _" roost-idle']
+    return start(command, kind, **options)
 
 
 def _prune(sessions: Path) -> None:

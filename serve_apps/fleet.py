@@ -9,13 +9,15 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 from ray.serve.schema import ApplicationStatusOverview
 
 from placement.controller import Controller
 from placement.errors import InputError
 from placement.home import roost_home
+from placement.mail import POLL_S
 from serve_apps.deployment import node_application
+from serve_apps.embedded import BUSY_ROUND_S, pace_serve
 from serve_apps.roster import HEAD, Member, Roster
 from serve_apps.settings import Run
 
@@ -27,6 +29,8 @@ RETRY_S = 30.0
 """After which a runner that could not start is tried again."""
 APPLICATION = re.compile(r"roost-(?P<run>[0-9a-f]{6})-(?P<node>[0-9a-f]{12})-(?P<name>.+)")
 """A runner's name in Serve holds all that is needed to take it over."""
+
+_unanswered: dict[Any, Any] = {}
 
 
 def start_serve() -> None:
@@ -52,11 +56,16 @@ def failure_of(status: ApplicationStatusOverview) -> str | None:
 
 
 def news(controller: Any, timeout_s: float) -> tuple[list[str], bool]:
-    """The controller's latest decisions, and whether it was told to stop."""
+    """The controller's latest decisions, and whether it was told to stop.
+
+    A call to it that outlasts `timeout_s` is kept for the next time, since each costs CPU.
+    """
+    asked = _unanswered.pop(controller, None) or controller.news.remote(POLL_S if timeout_s else 0)
     try:
-        answer: tuple[list[str], bool] = ray.get(
-            controller.news.remote(timeout_s), timeout=timeout_s + 5
-        )
+        answer: tuple[list[str], bool] = ray.get(asked, timeout=timeout_s or POLL_S)
+    except GetTimeoutError:
+        _unanswered[controller] = asked
+        return [], False
     except RayError:
         time.sleep(timeout_s)
         return [], False
@@ -117,6 +126,8 @@ class Fleet:
 
     def close(self) -> None:
         self.controller.stop.remote()
+        if self._run.settings.embedded:
+            pace_serve(BUSY_ROUND_S)
         applications = [match[0] for match in runner_applications()]
         for application in applications[1:]:
             serve.delete(application, _blocking=False)

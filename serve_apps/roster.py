@@ -48,7 +48,7 @@ class Member:
         except ValueError as error:
             raise InputError(f"its label roost/ram: {error}") from None
         # An address of one machine means nothing on another.
-        shared = common.secret is None or is_loopback(common.host) or common.host in EVERY_INTERFACE
+        shared = common.embedded or is_loopback(common.host) or common.host in EVERY_INTERFACE
         return replace(
             common,
             host=common.host if shared else self.ip,

@@ -18,6 +18,11 @@ class NodeSettings:
     peer_host: str = "127.0.0.1"
     peer_port: int = 0
 
+    @property
+    def embedded(self) -> bool:
+        """Roost started this Ray, for one machine."""
+        return self.secret is None
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Run:

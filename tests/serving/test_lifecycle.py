@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+from pathlib import Path
 
 import psutil
 import pytest
@@ -28,10 +29,12 @@ def test_a_signal_leaves_no_process_behind(tmp_path, catalogue, number):
         roost.chat("tiny")
         engine = psutil.Process(roost.instances()[0]["pid"])
         assert engine in roost.processes()
+        sockets = Path(engine.cwd())
         # A terminal sends Ctrl-C to the whole foreground group.
         (os.killpg if number == signal.SIGINT else os.kill)(roost.process.pid, number)
         eventually(lambda: not roost.processes(), timeout_s=10)
         assert not alive(engine)
+        eventually(lambda: not sockets.exists(), timeout_s=10)
         if number != signal.SIGKILL:
             assert roost.process.wait() == 0
             assert "Traceback" not in roost.log.read_text()
@@ -50,6 +53,7 @@ def test_the_default_run_keeps_to_loopback_and_remembers_what_it_measured(tmp_pa
         ]
         # Serve opens one gRPC port on each replica, on every interface, behind Ray's token.
         assert exposed in ([], [runner])
+        assert not [p for p in roost.processes() if "DashboardAgent" in "".join(p.cmdline())]
         assert roost.command("down").returncode == 0
         assert roost.process.wait(10) == 0
 
@@ -57,6 +61,18 @@ def test_the_default_run_keeps_to_loopback_and_remembers_what_it_measured(tmp_pa
     stored = json.loads((roost.home / "measurements.json").read_text())
     assert stored["launches"][0][2]["start_s"] > 0
     assert list(roost.home.glob("ray/session_2*/logs/raylet.out"))
+
+
+def test_a_killed_runner_is_replaced_and_leaves_nothing(tmp_path, catalogue):
+    with Roost(tmp_path, catalogue) as roost:
+        roost.chat("tiny")
+        engine = psutil.Process(roost.instances()[0]["pid"])
+        sockets = Path(engine.cwd())
+        assert list(sockets.glob("*.sock"))
+        roost.titled("Runner").kill()
+        eventually(lambda: not alive(engine) and not sockets.exists(), timeout_s=10)
+        eventually(roost.client.healthy, timeout_s=90)
+        assert roost.chat("tiny").choices
 
 
 def test_detach_returns_once_it_serves(tmp_path, catalogue):

@@ -130,6 +130,7 @@ class Cluster:
             **os.environ,
             **QUIET_ENVIRONMENT,
             **trimmed,
+            "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
             "HOME": str(folder),
             "PYTHONUNBUFFERED": "1",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),

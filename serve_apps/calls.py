@@ -33,7 +33,7 @@ class Call:
         limits = [limit for key in keys if (limit := self.request.get(key)) is not None]
         if not keys:
             return 0
-        if not limits or not all(isinstance(limit, int) and limit >= 0 for limit in limits):
+        if not limits or not all(isinstance(each, int | float) and each >= 0 for each in limits):
             return None
         choices, prompt = self.request.get("n"), self.request.get("prompt")
         batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)

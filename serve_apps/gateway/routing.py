@@ -14,6 +14,9 @@ from placement.scheduler.events import WaiterArrived, WaiterLeft
 from serve_apps.calls import ApiError, Call
 from serve_apps.gateway.balancing import Balancer
 
+RECHECK_S = 10.0
+"""Longer than the controller takes to give up on a lost node."""
+
 
 class Router:
     def __init__(
@@ -98,7 +101,11 @@ class Router:
         return time.monotonic() - self._used_at
 
     def drop(self, model: str, route: Route) -> None:
-        self._routes[model] = tuple(r for r in self._routes[model] if r.instance != route.instance)
+        """If other replicas take its requests, nothing else would bring a sound one back."""
+        known = self._routes[model]
+        self._routes[model] = tuple(r for r in known if r.instance != route.instance)
+        if 0 < len(self._routes[model]) < len(known):
+            asyncio.get_running_loop().call_later(RECHECK_S, self._send, Follow((model,)))
 
     def deliver(self, letter: Grant | Deny | PublishRoutes) -> None:
         if isinstance(letter, PublishRoutes):

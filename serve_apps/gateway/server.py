@@ -28,7 +28,7 @@ silent = logging.Logger("silent", logging.CRITICAL + 1)
 def endpoints(inference: Inference, operations: Operations) -> list[Endpoint]:
     return [
         *(("POST", path, Need.USE, inference.handle) for path in OUTPUT_LIMIT_KEYS),
-        ("GET", "/health", Need.NOTHING, operations.health),
+        *((method, "/health", Need.NOTHING, operations.health) for method in ("GET", "HEAD")),
         ("GET", "/v1/models", Need.USE, operations.models),
         ("GET", "/v1/models/{name:.+}", Need.USE, operations.model),
         ("GET", "/roost/status", Need.USE, operations.status),

@@ -1,11 +1,13 @@
 """Who may call what, on the gateway's own server."""
 
+from unittest.mock import Mock
+
 import aiohttp
 import pytest
 from aiohttp import web
 
 from serve_apps.gateway.access import Keys, Need, digest
-from serve_apps.gateway.server import listen
+from serve_apps.gateway.server import endpoints, listen
 from tests.support.running import free_port
 from tests.support.traffic import CANARY
 
@@ -53,3 +55,14 @@ async def test_a_fault_of_roosts_own_logs_its_place_and_not_its_text(caplog):
     assert await statuses(keys, ADMIN, faulty) == [500] * 4
     assert "in faulty" in caplog.text
     assert CANARY not in caplog.text
+
+
+async def test_a_monitor_may_ask_for_health_with_head_and_no_key():
+    operations = Mock(health=ok)
+    keys, port = Keys(api=digest("use"), admin=digest("admin"), admin_operates=True), free_port()
+    server = await listen(endpoints(Mock(), operations), keys, "127.0.0.1", port)
+    try:
+        async with aiohttp.request("HEAD", f"http://127.0.0.1:{port}/health") as response:
+            assert response.status == 200
+    finally:
+        await server.cleanup()

@@ -1,14 +1,17 @@
 """Which replica takes a request."""
 
+import asyncio
 from collections import Counter
 
 import pytest
 
 from fit.launch import Launch
 from fit.plan import Part, Placement
-from placement.scheduler.commands import Route
+from placement.mail import Follow
+from placement.scheduler.commands import PublishRoutes, Route
 from serve_apps.calls import Call
 from serve_apps.gateway.balancing import Balancer
+from serve_apps.gateway.routing import Router
 
 LAUNCH = Launch(context=8, slots=4)
 ROUTES = [
@@ -83,3 +86,13 @@ def test_gateways_agree_without_talking_and_a_shared_system_prompt_spreads():
 )
 def test_anything_else_goes_by_load(request_):
     assert Gateway(a=1, b=1).send(request_) == "c"
+
+
+async def test_a_replica_that_missed_one_request_is_asked_for_again(monkeypatch):
+    monkeypatch.setattr("serve_apps.gateway.routing.RECHECK_S", 0, raising=False)
+    sent = asyncio.Queue()
+    router = Router("a", 0, sent.put_nowait, report=None, catalogue=None)
+    router.deliver(PublishRoutes(model="m", routes=tuple(ROUTES)))
+    router.drop("m", ROUTES[0])
+    assert router.cached("m", 0) == ROUTES[1:]
+    assert await asyncio.wait_for(sent.get(), 5) == Follow(("m",))

@@ -207,7 +207,8 @@ def test_a_second_roost_is_refused(cluster):
 
 def test_apply_spares_what_did_not_change_and_outlives_the_controller(cluster):
     head, models = cluster.head, cluster.catalogue["models"]
-    head.chat("tiny")
+    for node in cluster.nodes.values():  # A gateway's first request needs the controller.
+        node.chat("tiny")
     pid = head.instances("tiny")[0]["pid"]
     cluster.config.write_text("models: {tiny: {sorce: x.gguf}}")
     assert cluster.run("roost", "apply", cluster.config).returncode == 2

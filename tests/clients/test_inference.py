@@ -1,0 +1,30 @@
+"""What the gateway makes of a request, with no engine behind it."""
+
+import json
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from placement.catalogue import Catalogue
+from serve_apps.gateway.inference import Inference
+
+
+async def outcome_of(**request):
+    """Of a request that meets a fault in Roost itself."""
+    catalogue = Catalogue.model_validate({"models": {"m": {"source": "/m.gguf", "max_tokens": 99}}})
+    inference = Inference(lambda: catalogue, Mock(answer=AsyncMock(side_effect=KeyError)))
+    outcomes = []
+    inference.observers.append(outcomes.append)
+    read = AsyncMock(return_value=json.dumps({"model": "m", "prompt": "Hi", **request}).encode())
+    with pytest.raises(KeyError):
+        await inference.handle(Mock(path="/v1/completions", headers={}, read=read))
+    return outcomes[0]
+
+
+async def test_a_fault_of_roost_is_not_counted_as_a_client_that_left():
+    assert (await outcome_of()).code == "internal_error"
+
+
+@pytest.mark.parametrize(("asked", "sent"), [(None, 99), (-1, 99), (3, 3), (3.0, 3)])
+async def test_the_models_limit_is_only_for_a_request_that_has_none(asked, sent):
+    assert (await outcome_of(max_tokens=asked)).request["max_tokens"] == sent

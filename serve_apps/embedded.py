@@ -128,7 +128,7 @@ def _without_dashboard_agent(
     start: Callable[..., Any], command: list[str], kind: str, **options: Any
 ) -> Any:
     """The raylet must have an agent and its ports. It gets a shell that waits for it to end."""
-    from ray._raylet import persist_port
+    from ray._raylet import persist_port  # type: ignore[attr-defined]
 
     if kind == "raylet":
         flags = dict(flag.split("=", 1) for flag in command if "=" in flag)

@@ -105,7 +105,7 @@ class Agent:
     def at_hand(self, model: str) -> Route | None:
         """An instance here that takes turns, and so needs no plan to take a request."""
         spec = self._library.catalogue.models.get(model)
-        return spec and route_at_hand(self.node, model, spec)
+        return route_at_hand(self.node, model, spec) if spec else None
 
     async def open(self, route: Route, call: Call) -> Exchange:
         instance = route.instance

@@ -10,8 +10,10 @@ import sys
 from abc import ABC, abstractmethod
 
 from serve_apps.engines.inside.gate import Gate
-from serve_apps.engines.inside.pages import FilePages
+from serve_apps.engines.inside.pages import FilePages, grow_heap, trim_heap
 
+SPARE_HEAP_BYTES = 32 << 20
+"""About what a small tokenizer takes."""
 DONE, DONE_AND_PAUSABLE = b".", b"p"
 
 
@@ -36,6 +38,7 @@ def obey(engine: Obedient) -> None:
     """Return when the runner has gone."""
     files = FilePages()
     files.release()
+    grow_heap(SPARE_HEAP_BYTES, until_readable=0)
     for line in sys.stdin.buffer:
         command, _, argument = line.strip().partition(b" ")
         if gate := engine.gate:
@@ -48,6 +51,7 @@ def obey(engine: Obedient) -> None:
                 engine.use_threads(*map(int, argument.split()))
             case b"load":
                 engine.load(json.loads(argument))
+                trim_heap()
             case b"park":
                 engine.settle()
                 files.release()

@@ -2,11 +2,17 @@
 
 import ctypes
 import os
+import select
 from collections.abc import Iterator
 from ctypes import c_int, c_size_t, c_void_p
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
+TRIM_BYTES = 2 << 20
+"""The free space at the top of the heap that a loaded engine keeps."""
 _MADV_DONTNEED = 4
+_M_TRIM_THRESHOLD = -1
+_BLOCK_BYTES = 512 << 10
+"""Small enough to come from the heap."""
 
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
@@ -39,6 +45,19 @@ def zero(address: int, size: int) -> None:
         whole = 0
     ctypes.memset(address, 0, head)
     ctypes.memset(address + head + whole, 0, size - head - whole)
+
+
+def grow_heap(size: int, until_readable: int) -> None:
+    """Have the kernel supply this much free heap now, so that a load need not wait for it."""
+    _libc.mallopt(_M_TRIM_THRESHOLD, 2 * size)
+    blocks: list[bytes] = []
+    while len(blocks) * _BLOCK_BYTES < size and not select.select([until_readable], [], [], 0)[0]:
+        blocks.append(b"." * _BLOCK_BYTES)
+
+
+def trim_heap() -> None:
+    _libc.mallopt(_M_TRIM_THRESHOLD, TRIM_BYTES)
+    _libc.malloc_trim(0)
 
 
 class FilePages:

@@ -15,6 +15,7 @@ from serve_apps.engines.adapter import Adapter, Site
 from serve_apps.engines.builds import remembered_output
 from serve_apps.engines.commands import launcher_command
 from serve_apps.engines.environment import engine_environment
+from serve_apps.engines.inside.pages import TRIM_BYTES
 from serve_apps.engines.interface import EngineFailed, EngineOrder, PartOrder
 from serve_apps.engines.llama_server.command import server_arguments
 from serve_apps.engines.llama_server.embedded import EmbeddedServer
@@ -38,12 +39,14 @@ TUNING = {
     "GOMP_SPINCOUNT": "1000" if os.uname().machine == "x86_64" else "30000",
     # By default glibc raises these as large blocks are freed, and then keeps dropped prompts.
     "MALLOC_MMAP_THRESHOLD_": str(1 * MiB),
-    "MALLOC_TRIM_THRESHOLD_": str(2 * MiB),
+    "MALLOC_TRIM_THRESHOLD_": str(TRIM_BYTES),
     # Else a failed assertion holds its memory while it waits for a debugger.
     "GGML_NO_BACKTRACE": "1",
     # Where llama.cpp looks for the user's config.ini. Nothing can be under this.
     "XDG_CONFIG_HOME": os.devnull,
 }
+# A thread's own heap grows a page at a time, which slows the reading of a tokenizer by a tenth.
+_CPU_TUNING = {"MALLOC_ARENA_MAX": "1"}
 
 
 class LlamaServerAdapter(Adapter):
@@ -155,7 +158,7 @@ class LlamaServerAdapter(Adapter):
         return [str(self._program)]
 
     def _environment(self, gpus: tuple[str, ...] = ()) -> dict[str, str]:
-        return engine_environment(gpus) | TUNING
+        return engine_environment(gpus) | TUNING | ({} if gpus else _CPU_TUNING)
 
     def _output(self, option: str) -> str | None:
         assert self._program

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 from fit.units import MiB
 from serve_apps.engines.adapter import Site
 from serve_apps.engines.group import ProcessGroup
+from serve_apps.engines.inside.obeying import SPARE_HEAP_BYTES
 from serve_apps.engines.interface import EngineFailed
 
-SPARE_BYTES = 32 * MiB
-"""Its peak, which it reaches while importing."""
+SPARE_BYTES = 16 * MiB + SPARE_HEAP_BYTES
 _QUIET_S = 0.05
 """A loaded engine's first request is about to arrive, so a pause is not yet idleness."""
 

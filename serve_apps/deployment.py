@@ -89,7 +89,12 @@ class NodeService:
             undo.push_async_callback(self._switchboard.close)
             router.others_load = self._switchboard.others_load
         inference = Inference(self.catalogue, Dispatcher(router, runners))
-        operations = Operations(self.catalogue, router, controller)
+
+        async def brief() -> None:
+            agent.tell()
+            await link.sent()
+
+        operations = Operations(self.catalogue, router, controller, brief)
         routes = [*endpoints(inference, operations), *watch(inference, operations, name)]
         opening = partial(listen, routes, settings.keys, settings.host, settings.port)
         self._server: web.AppRunner | None = None

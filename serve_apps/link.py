@@ -25,6 +25,7 @@ class Link:
         self._tasks = tasks
         self._session: int | None = None
         self._outbox: list[ToController] = []
+        self._flushing: asyncio.Task[object] | None = None
         self._polling: asyncio.Timeout | None = None
 
     async def attach(self) -> Edition:
@@ -40,10 +41,15 @@ class Link:
     def send(self, letter: ToController) -> None:
         """Letters of one turn of the loop go together. While detached they are dropped."""
         if not self._outbox:
-            self._tasks.spawn(self._flush())
+            self._flushing = self._tasks.spawn(self._flush())
         elif isinstance(letter, NodeReported) and isinstance(self._outbox[-1], NodeReported):
             self._outbox.pop()
         self._outbox.append(letter)
+
+    async def sent(self) -> None:
+        """Return once the controller has every letter so far, or is known to be gone."""
+        if self._flushing:
+            await asyncio.wait([self._flushing])
 
     async def run(
         self,

@@ -1,7 +1,8 @@
 """Runs Roost beside its peers, appending each result to a file of JSON lines.
 
-Each peer first plays a short trace at each of its settings, and keeps the best. Before each
-workload a system answers once for every model, untimed, so that all start from a steady state.
+Each peer first plays a short trace at each of its settings, and keeps the best; the router then
+picks its slots for each generated workload. Before each workload a system answers once for every
+model, untimed, so that all start from a steady state.
 Ollama contacts outside hosts: run this in a network namespace that has only loopback.
 """
 
@@ -12,6 +13,7 @@ import os
 import secrets
 import statistics
 import time
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -96,6 +98,51 @@ def best_settings(system, setup, seed):
     return dict(zip(("threads", "slots"), min(tried, key=tried.get), strict=True))
 
 
+def best_slots(setup, traces):
+    """By workload: several slots keep more conversations, and one decodes faster on a CPU."""
+    tried = {workload: {} for workload in traces}
+    for workload, (family, trace) in traces.items():
+        for slots in (1, 4):
+            with Running("router", replace(setup, slots=slots)) as running:
+                tried[workload][slots] = play(running, family, trace, 0)["mean_s"]
+    print("router mean s by slots:", tried, flush=True)
+    return {workload: min(means, key=means.get) for workload, means in tried.items()}
+
+
+def calibrated(setup, systems, seconds):
+    """Each system's settings, kept in the folder so that a run can be taken in parts."""
+    path = setup.folder / "settings.json"
+    settings = json.loads(path.read_text()) if path.exists() else {"roost": {}}
+    if "engine_bytes" not in settings:
+        settings["engine_bytes"] = router_engine_bytes(setup)
+    for system in set(systems) - settings.keys():
+        crowded = replace(setup, resident=6 if system == "floor" else 2)
+        settings[system] = best_settings(system, crowded, 0)
+        if system == "router":
+            tuned = replace(crowded, **settings[system])
+            settings["router_slots"] = best_slots(tuned, generated(seconds, 0))
+        path.write_text(json.dumps(settings))
+    return settings
+
+
+def measure(system, cap, setup, settings, traces, seed):
+    """A row for each trace. Roost is given bytes, and a peer the number of models they hold."""
+    sizes = settings["engine_bytes"]
+    slots = settings["router_slots"] if system == "router" else {}
+    groups = defaultdict(list)
+    for workload, (family, trace) in traces.items():
+        groups[family, slots.get(workload)].append((workload, trace))
+    for (family, own_slots), group in groups.items():
+        count = most_resident(sizes, family, cap) if cap else len(names(family))
+        chosen = settings[system] | ({"slots": own_slots} if own_slots else {})
+        chosen |= {"resident": count, "cap_bytes": int((cap or 0) * sizes["m0"])}
+        with Running(system, replace(setup, **chosen)) as running:
+            chosen["cold_s"] = cold_start_s(running, family)
+            for workload, trace in group:
+                row = {"system": system, "cap": cap, "workload": workload, "seed": seed}
+                yield row | chosen | play(running, family, trace, seed)
+
+
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for models, logs and results.jsonl")
@@ -104,7 +151,7 @@ def arguments():
     parser.add_argument("--systems", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     parser.add_argument("--caps", nargs="+", type=float, default=[2.5, 3.0])
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=15, help="of each generated trace")
+    parser.add_argument("--seconds", type=float, default=12, help="of each generated trace")
     parser.add_argument("--seed", type=int, default=secrets.randbits(24), help="default: fresh")
     parser.add_argument("--traces", nargs="+", type=Path, help="CSV over m0..m5, run instead")
     return parser.parse_args()
@@ -114,35 +161,17 @@ def main():
     args = arguments()
     setup = Setup(args.folder.absolute(), args.llama_server, args.ollama)
     write_models(setup.models)
-    settings_path = setup.folder / "settings.json"
-    if settings_path.exists():
-        settings = json.loads(settings_path.read_text())
-    else:
-        settings = {"roost": {}, "engine_bytes": router_engine_bytes(setup)}
-    sizes, results = settings["engine_bytes"], []
-    for system in set(args.systems) - settings.keys():
-        settings[system] = best_settings(
-            system, replace(setup, resident=6 if system == "floor" else 2), 0
-        )
-        settings_path.write_text(json.dumps(settings))
-
+    settings, results = calibrated(setup, args.systems, args.seconds), []
+    given = {path.stem: ("m", read_trace(path)) for path in args.traces or ()}
     for seed in range(args.seed, args.seed + args.runs):
-        given = {path.stem: ("m", read_trace(path)) for path in args.traces or ()}
         traces = given or generated(args.seconds, seed)
-        for system in args.systems:
-            for cap in [None] if system == "floor" else args.caps:
-                for family, group in itertools.groupby(traces.items(), lambda item: item[1][0]):
-                    # Roost is given bytes, and a peer the number of models that they hold.
-                    count = most_resident(sizes, family, cap) if cap else len(names(family))
-                    limits = {"resident": count, "cap_bytes": int((cap or 0) * sizes["m0"])}
-                    with Running(system, replace(setup, **limits, **settings[system])) as running:
-                        limits["cold_s"] = cold_start_s(running, family)
-                        for workload, (_, trace) in group:
-                            row = {"system": system, "cap": cap, "workload": workload, "seed": seed}
-                            row |= limits | settings[system] | play(running, family, trace, seed)
-                            results.append(row)
-                            with (setup.folder / "results.jsonl").open("a") as file:
-                                print(json.dumps(row), file=file)
+        # The systems follow each other at one cap, since a shared machine's speed drifts.
+        plays = [(system, cap) for cap in args.caps for system in args.systems if system != "floor"]
+        for system, cap in plays + [("floor", None)] * ("floor" in args.systems):
+            for row in measure(system, cap, setup, settings, traces, seed):
+                results.append(row)
+                with (setup.folder / "results.jsonl").open("a") as file:
+                    print(json.dumps(row), file=file)
     print_tables(results)
 
 

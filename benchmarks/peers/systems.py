@@ -18,7 +18,8 @@ from tests.support.running import eventually, free_port
 
 CONTEXT = 2048
 SAMPLE_S = 0.05
-LOADED_BYTES = 64 * 2**20
+LOADED_BYTES = 100 * 2**20
+"""A process that has been this large has loaded a model."""
 
 
 @dataclass(frozen=True)

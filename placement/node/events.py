@@ -14,6 +14,11 @@ class Ticked:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ReportAsked:
+    pass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TurnAlarmRang:
     pass
 
@@ -127,6 +132,7 @@ class RequestEnded:
 
 NodeEvent = (
     Ticked
+    | ReportAsked
     | TurnAlarmRang
     | CatalogueChanged
     | OrderReceived

@@ -95,6 +95,8 @@ class Node:
             case on.TurnAlarmRang():
                 self._timeshare.alarm_rang()
                 return False
+            case on.ReportAsked():
+                pass
             case on.CatalogueChanged():
                 self._adopt(event.catalogue)
             case on.Ticked():

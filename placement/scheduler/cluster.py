@@ -122,7 +122,7 @@ class Cluster:
                     changed[model.name] = model
         for model in changed.values():
             self.publish(model)
-            if model.floor:  # Which instances make up the floor may have changed.
+            if model.spec.floor:  # Which instances make up the floor may have changed.
                 for name in {name for parts in model.parts.values() for name in parts}:
                     self.nodes[name].touch()
         return list(changed.values())

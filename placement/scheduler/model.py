@@ -72,19 +72,15 @@ class Model:
     raised: dict[Launch, Measured] = field(default_factory=dict)
     """Footprints assumed for one more try, after a load ran out of memory."""
     reviewed_at: float = -inf
+    """When a plan that nobody waited for was last tried."""
     lacking_at_bytes: float = -inf
     """The least slack that the cluster has had since its full shape was last found not to fit."""
-    """When a plan that nobody waited for was last tried."""
     asked_at: float = -inf
     """When a new node was last asked for on its behalf."""
     backlog_s: float = 0.0
     """Time that requests have spent queued behind its full instances, in this spell."""
     load: float = 0.0
     """The recent mean of its requests in hand."""
-
-    @property
-    def floor(self) -> int:
-        return self.spec.floor
 
     def instances(self) -> list[InstanceReport]:
         """Those that stay, each as its first part, or as a part that is not ready yet."""
@@ -112,5 +108,5 @@ class Model:
 
     def keeps(self, instance: str) -> bool:
         """Whether the instance is among the oldest, which make up its floor."""
-        floor = self.floor
+        floor = self.spec.floor
         return floor > 0 and instance in sorted(i.id for i in self.serving())[:floor]

@@ -25,7 +25,7 @@ def find_plan(
     snapshot = cluster.snapshot(few)
     outcome = cluster.tactics.plan(snapshot, request, cluster.policy.fit)
     final = isinstance(outcome, Refusal) and not outcome.transient
-    if few is not None and final and (model.waiters or len(model.parts) < model.floor):
+    if few is not None and final and (model.waiters or len(model.parts) < model.spec.floor):
         snapshot = cluster.snapshot()
         outcome = cluster.tactics.plan(snapshot, request, cluster.policy.fit)
     if isinstance(outcome, Plan):
@@ -49,7 +49,7 @@ def carry_out(cluster: Cluster, model: Model, plan: Plan, why: str) -> str | Non
             revision=model.revision,
             fingerprint="" if isinstance(inspection, str) else inspection.fingerprint,
             priority=model.spec.priority,
-            pinned=model.floor > 0,
+            pinned=model.spec.floor > 0,
         )
     cluster.note(model.name, f"{describe(plan)} {why}.")
     hosts = {part.node for part in placement.parts}

@@ -26,7 +26,7 @@ AHEAD_REQUESTS_PER_S = 1 / 300
 
 
 def keep_floor(cluster: Cluster, model: Model) -> None:
-    if not model.floor or model.waiters or len(model.serving()) >= model.floor:
+    if not model.spec.floor or model.waiters or len(model.serving()) >= model.spec.floor:
         return
     if not _due(cluster, model) or len(cluster.unadopted) == len(cluster.nodes):
         return
@@ -57,7 +57,7 @@ def scale(cluster: Cluster, model: Model, serving: list[InstanceReport]) -> None
         if len(serving) < model.spec.replicas.max and _due(cluster, model):
             _add_replica(cluster, model, queued)
     elif (
-        len(serving) > max(model.floor, 1)
+        len(serving) > max(model.spec.floor, 1)
         and max(model.load, in_hand) <= (len(serving) - 1) * slots / 2
         and newest.phase_s > max(REPLICA_STAY_S, 4 * start_s)
     ):

@@ -104,7 +104,7 @@ def _model(model: Model, now: float) -> dict[str, Any]:
     return {
         "name": model.name,
         "state": min(states, key=STATE_ORDER.index, default="unloaded"),
-        "pinned": model.floor > 0,
+        "pinned": model.spec.floor > 0,
         "priority": model.spec.priority,
         "requests_per_minute": model.demand.per_s(now) * 60,
         "problem": model.problem,

@@ -72,8 +72,8 @@ def needs_tending(model: Model) -> bool:
 def tend(cluster: Cluster, model: Model) -> None:
     align_parts(cluster, model)
     instances, serving = model.instances(), model.serving()
-    spare = len(serving) - model.floor
-    surplus = len(serving) - max(model.spec.replicas.max, model.floor)
+    spare = len(serving) - model.spec.floor
+    surplus = len(serving) - max(model.spec.replicas.max, model.spec.floor)
     timeout_s = model.spec.idle_timeout
     for instance in sorted(instances, key=lambda i: (-i.idle_s, i.id)):
         ready = instance.phase is Phase.READY

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from placement.retries import ENGINE_RETRIES, pause_s
 from placement.scheduler.commands import Deny, Grant, PublishRoutes, Route
 from placement.scheduler.events import WaiterArrived, WaiterId, WaiterLeft
 from placement.scheduler.shortcut import route_at_hand
@@ -11,10 +12,6 @@ from placement.simulator.requests import Request
 
 if TYPE_CHECKING:
     from placement.simulator.world import World
-
-ENGINE_RETRIES = 2
-FREE_MISSES = 2
-MISS_PAUSE_S = 0.02
 
 
 class Gateway:
@@ -64,8 +61,7 @@ class Gateway:
             r for r in self._routes.get(model, ()) if r.instance != instance
         )
         request.misses += 1
-        pause_s = MISS_PAUSE_S * min(request.misses, 10) if request.misses > FREE_MISSES else 0.0
-        self._clock.after(pause_s, self._route, request, instance)
+        self._clock.after(pause_s(request.misses), self._route, request, instance)
 
     def broke(self, request: Request, instance: str, code: str, message: str) -> None:
         request.retries += 1

@@ -302,7 +302,7 @@ class Host:
 
     def _resume(self, process: Process) -> None:
         if process.state != "ready" and self.hold(process, process.nature.ready_bytes):
-            self._enter(process, "ready")
+            self._enter(self._enter(process, "waking"), "ready")
         process.batch.pause(False)
 
     def _parked(self, process: Process) -> None:

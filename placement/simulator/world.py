@@ -209,7 +209,7 @@ class World:
                 revision=revision_of(spec),
                 fingerprint=placement.model,
                 priority=spec.priority,
-                pinned=spec.pinned,
+                pinned=spec.floor > 0,
             )
             self._order(placement, start, orders.Proceed(instance=id))
             if park and self.catalogue.policy.parking:

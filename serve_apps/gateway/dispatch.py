@@ -8,14 +8,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from placement.retries import ENGINE_RETRIES, pause_s
 from placement.scheduler.commands import Route
 from serve_apps.calls import ApiError, Broken, Call, Missed, Reply, Runners, read_head
 from serve_apps.gateway.routing import Router
 
-ENGINE_RETRIES = 2
-"""Bounded, because the request itself may be what ends the engine."""
-FREE_MISSES = 2
-MISS_PAUSE_S = 0.02
 ANSWER_TOKENS = 1024
 """Room sought for the answer when a prompt needs a larger instance."""
 
@@ -95,11 +92,11 @@ class Dispatcher:
                     if search.failures > ENGINE_RETRIES:
                         raise
                     continue
-            if search.misses > FREE_MISSES:
+            if pause := pause_s(search.misses):
                 if time.monotonic() - search.began > search.timeout_s:
                     message = f"{call.model} is loaded, but {route.node} does not take requests."
                     raise ApiError("queue_timeout", message, retry_after_s=5.0)
-                await asyncio.sleep(MISS_PAUSE_S * min(search.misses, 10))
+                await asyncio.sleep(pause)
 
     async def _route(self, search: _Search, min_context: int) -> Route:
         routes: Sequence[Route] = self._router.cached(search.call.model, min_context)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
@@ -23,7 +23,15 @@ UNLOAD_WAIT_S = 30.0
 
 
 class Operations:
-    def __init__(self, catalogue: Callable[[], Catalogue], router: Router, controller: Any) -> None:
+    def __init__(
+        self,
+        catalogue: Callable[[], Catalogue],
+        router: Router,
+        controller: Any,
+        brief: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`brief` brings the controller up to date on this node, which changes some by itself."""
+        self._brief = brief
         self.catalogue = catalogue
         self._router = router
         self._controller = controller
@@ -87,6 +95,7 @@ class Operations:
     async def ask(self, method: str, *args: object) -> Any:
         try:
             async with asyncio.timeout(CONTROLLER_TIMEOUT_S):
+                await self._brief()
                 return await getattr(self._controller, method).remote(*args)
         except (RayError, TimeoutError) as error:
             message = "The placement controller does not answer. Loaded models are still served."

@@ -75,6 +75,25 @@ async def test_parking_waits_for_the_work_of_a_client_that_left(host):
     assert text_of(await post(engine, CHAT, chat(STORY))) == expected
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+async def test_an_answer_goes_on_unchanged_after_its_weights_were_unmapped(host, threads):
+    engine = await load(host, order_for(smol_gguf(), slots=1, spec={"args": {"threads": threads}}))
+    body = chat(STORY, 24, cache_prompt=False, ignore_eos=True)
+    expected = text_of(await post(engine, CHAT, body))
+    answer, process = asyncio.create_task(post(engine, CHAT, body)), psutil.Process(engine.pid)
+    pauses = 0
+    while not (await asyncio.wait([answer], timeout=0.15))[0]:
+        await engine.timeshared.unmap()
+        before_s = process.cpu_times().user
+        await asyncio.sleep(0.1)
+        assert process.cpu_times().user - before_s < 0.05
+        assert rss_bytes(engine.pid) < 85 * MiB
+        engine.timeshared.resume()
+        pauses += 1
+    assert pauses
+    assert text_of(answer.result()) == expected
+
+
 async def test_an_idle_engine_uses_no_cpu(host, tiny):
     engine = await load(host, order_for(tiny))
     await post(engine, "/v1/completions", {"prompt": [5, 6], "max_tokens": 4})

@@ -2,8 +2,8 @@
 
 import json
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import openai
 import pytest
@@ -81,11 +81,9 @@ def test_a_stream_gives_the_same_text_and_its_usage(roost):
 
 def test_streams_that_follow_each_other_at_once_each_reach_the_engine_once(roost):
     roost.chat("m1")
-    time.sleep(1.5)  # Status is as old as the node's last report.
     before = roost.instances("m1")[0]["requests"]
     with ThreadPoolExecutor(24) as pool:
         list(pool.map(lambda _: list(roost.chat("m1", stream=True, max_tokens=2)), range(24)))
-    time.sleep(1.5)
     assert roost.instances("m1")[0]["requests"] == before + 24
 
 
@@ -187,6 +185,23 @@ def test_a_parked_model_returns_in_the_same_process_with_its_prompt_cache(roost)
     again = roost.chat("m3", story)
     assert again.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 1
     assert roost.instances("m3", "ready")[0]["pid"] == ready["pid"]
+
+
+def test_a_parked_model_answers_while_endless_streams_fill_the_memory(roost, cap_bytes):
+    for name in ("m3", "m1", "m2"):
+        roost.chat(name)
+    assert roost.instances("m3", "parked")
+    endless = {"stream": True, "max_tokens": 2000, "extra_body": {"ignore_eos": True}}
+    with (
+        PeakRss(roost.titled("Runner")) as rss,
+        roost.chat("m1", **endless) as first,
+        roost.chat("m2", **endless) as second,
+    ):
+        reply = roost.chat("m3", "What is the capital of Japan?", max_tokens=12)
+        assert "Tokyo" in reply.choices[0].message.content
+        assert all(roost.instances(name)[0]["running"] for name in ("m1", "m2"))
+        assert all(len(list(islice(stream, 50))) == 50 for stream in (first, second))
+    assert rss.peak_bytes <= cap_bytes
 
 
 def test_load_status_and_unload(roost):

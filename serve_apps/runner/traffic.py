@@ -1,0 +1,180 @@
+"""The requests on a node: from their arrival to their end, and their engines' progress."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import msgspec
+
+from fit.units import format_duration
+from placement.failures import Cause, Failure
+from placement.node import commands as do
+from placement.node import events as on
+from placement.node.machine import Node
+from placement.scheduler.commands import Route
+from serve_apps.calls import ApiError, Broken, Call, Missed
+from serve_apps.engines import Unsupported
+from serve_apps.engines.interface import Progress
+from serve_apps.runner.exchange import Exchange
+from serve_apps.runner.served import Served
+from serve_apps.tasks import Tasks
+
+TEMPLATE_TOKENS = 256
+"""Allowed for what a chat template adds. A prompt has no more tokens than bytes."""
+NOTICE_S = 0.03
+"""llama.cpp notices a lost client when it has a token to send."""
+QUIET_S = 1.1
+"""Otherwise it looks only after a second in which it has sent nothing to anyone, polls included."""
+
+
+class Traffic:
+    def __init__(
+        self,
+        node: Node,
+        served: Mapping[str, Served],
+        step: Callable[[on.NodeEvent], None],
+        tasks: Tasks,
+    ) -> None:
+        self._node = node
+        self._served = served
+        self._step = step
+        self._tasks = tasks
+        self._exchanges: dict[int, Exchange] = {}
+        self._numbers = itertools.count()
+
+    async def open(self, route: Route, call: Call) -> Exchange:
+        instance = route.instance
+        if (served := self._served.get(instance)) is None:
+            raise Missed
+        try:
+            adapted = served.process.adapt(call.path, call.request)
+        except Unsupported as error:
+            raise ApiError("unsupported", str(error)) from None
+        body = call.body if adapted is None else msgspec.json.encode(adapted)
+        number = next(self._numbers)
+        ended = partial(self._ended, instance, number)
+        answered = partial(self._step, on.RequestAnswered(instance=instance, request=number))
+        exchange = Exchange(served, call, body, route.placement.launch.context, answered, ended)
+        self._exchanges[number] = exchange
+        try:
+            self._step(
+                on.RequestArrived(
+                    instance=instance,
+                    request=number,
+                    prompt_tokens=len(body) + TEMPLATE_TOKENS,
+                    output_tokens=call.output_tokens,
+                    may_wake=route.wakes,
+                )
+            )
+            await exchange.start()
+        except BaseException:
+            exchange.close()
+            raise
+        return exchange
+
+    def obey(
+        self, command: do.Admit | do.Redirect | do.Overflow | do.Abort | do.CountPrompt
+    ) -> None:
+        match command:
+            case do.Admit():
+                self._exchanges[command.request].decide(None)
+            case do.Redirect():
+                self._exchanges[command.request].decide(Missed())
+            case do.Overflow():
+                exchange = self._exchanges[command.request]
+                message = f"The queue of {exchange.call.model} is full."
+                exchange.decide(ApiError("queue_full", message, retry_after_s=1.0))
+            case do.Abort():
+                self._exchanges[command.request].abort(Broken(command.code, command.message))
+            case do.CountPrompt():
+                self._tasks.spawn(self._count(command.instance, command.request))
+
+    def watch(self, instance: str, busy: bool, overslept: bool) -> None:
+        """Progress is bytes relayed, or the engine's own word, which covers a long prefill."""
+        served, timeout_s = self._served[instance], self._node.policy.stall_timeout
+        if served.frozen_s(busy or overslept) > timeout_s - 2 * self._node.tick_s:
+            message = f"the engine's process was suspended for {format_duration(timeout_s)}"
+            failure = Failure(cause=Cause.STALLED, message=message)
+            self._step(on.EngineFaulted(instance=instance, failure=failure))
+        produced, served.produced = served.produced, False
+        if produced or (busy and overslept):
+            self._step(on.EngineProgressed(instance=instance, stage="decode" if produced else ""))
+        if busy and not (served.polling or served.abandoned):
+            self._tasks.spawn(self._poll(instance, served))
+
+    def _ended(self, instance: str, number: int, exchange: Exchange) -> None:
+        served = exchange.served
+        if exchange.at_work and served.process.shared_pool:
+            served.abandoned.append(number)
+            if len(served.abandoned) == 1:
+                self._tasks.spawn(self._reap(instance, served))
+        else:
+            self._release(instance, number)
+
+    async def _reap(self, instance: str, served: Served) -> None:
+        """An abandoned request keeps its slot and its tokens until the engine has dropped it."""
+        abandoned, pause_s = served.abandoned, NOTICE_S
+        while abandoned:
+            await asyncio.sleep(pause_s)
+            asked, progress = len(abandoned), await self._poll(instance, served)
+            running = self._running(instance)
+            gone = asked if not running else 0
+            if running and progress:
+                gone = min(asked, len(running) - progress.requests)
+            # Those that were streaming are the first to be dropped.
+            abandoned.sort(key=lambda number: not self._exchanges[number].prefill_s)
+            for _ in range(gone):
+                self._release(instance, abandoned.pop(0))
+            silent = any(not self._exchanges[number].prefill_s for number in abandoned)
+            pause_s = QUIET_S if silent else NOTICE_S
+
+    def _running(self, instance: str) -> dict[int, Exchange]:
+        known = self._node.instances.get(instance)
+        return {n: self._exchanges[n] for n in known.requests.running} if known else {}
+
+    def _release(self, instance: str, number: int) -> None:
+        prefill_s = self._exchanges.pop(number).prefill_s
+        self._step(on.RequestEnded(instance=instance, request=number, prefill_s=prefill_s))
+
+    async def _poll(self, instance: str, served: Served) -> Progress | None:
+        asked, served.polling = self._running(instance), True
+        try:
+            progress = await served.process.progress()
+        finally:
+            served.polling = False
+        if progress is None or progress.counter == served.counter:
+            return progress
+        served.counter, total_tokens = progress.counter, progress.total_tokens
+        if progress.stage == "decode":
+            for exchange in asked.values():
+                exchange.decoding = True
+        elif progress.stage == "prefill" and total_tokens is None:
+            total_tokens = self._prefill_tokens(instance, asked)
+        self._step(
+            on.EngineProgressed(
+                instance=instance,
+                stage=progress.stage,
+                done_tokens=progress.done_tokens,
+                total_tokens=total_tokens and max(total_tokens, progress.done_tokens or 0),
+            )
+        )
+        return progress
+
+    def _prefill_tokens(self, instance: str, running: dict[int, Exchange]) -> int | None:
+        """The length of the prompts being read. Only a prefill that a poll meets is counted."""
+        reading = {number: each for number, each in running.items() if not each.decoding}
+        for number, exchange in reading.items():
+            if not exchange.counted:
+                self._tasks.spawn(self._count(instance, number))
+        return sum(exchange.prompt_tokens or 0 for exchange in reading.values()) or None
+
+    async def _count(self, instance: str, number: int) -> None:
+        if (exchange := self._exchanges.get(number)) and not exchange.counted:
+            exchange.counted = True
+            tokens = await exchange.served.process.count_tokens(exchange.call.path, exchange.body)
+            if tokens is not None:
+                exchange.prompt_tokens = tokens
+                self._step(
+                    on.PromptCounted(instance=instance, request=number, prompt_tokens=tokens)
+                )

@@ -27,7 +27,7 @@ from tests.support.running import Roost
 
 SETTINGS = {"context": 2048, "slots": 1}
 ROUNDS = 5
-SWAP_MESSAGES_S = 4 * MESSAGE_S
+START_MESSAGES_S = 4 * MESSAGE_S
 """The simulator adds these itself: the waiter, the order, the report and the grant."""
 SHORT, LONG, ANSWER = 10, 60, 24
 
@@ -104,8 +104,8 @@ def through_roost(roost, alone):
     word_s = (long_s - short_s) / (LONG - SHORT)
     return replace(
         alone,
-        start_s=cold_s - short_s - SWAP_MESSAGES_S,
-        wake_s=max(0.0, woken_s - short_s - alone.park_s - SWAP_MESSAGES_S),
+        start_s=cold_s - short_s - START_MESSAGES_S,
+        wake_s=max(0.0, woken_s - short_s - alone.park_s),
         prefill_token_s=word_s,
         request_s=short_s - SHORT * word_s - MESSAGE_S,
         decode_token_s=sum(r.total_s - r.ttft_s for r in results)
@@ -135,17 +135,16 @@ def main(traces, model, ram_bytes, folder):
         with Roost(folder / path.stem, config, "--ram", str(ram_bytes)) as roost:
             time.sleep(1)
             real = summary(asyncio.run(replay(roost.port, trace)))
-            wakes = roost.log.read_text().count(" wakes on ")
         print(
             f"{path.name}: real mean {real['mean_s']:.3f} s, p95 {real['p95_s']:.3f} s, "
-            f"{wakes} wakes, {real['failures']} failed"
+            f"{real['failures']} failed"
         )
         for name, traits in calibrations.items():
             result = simulated(config, trace, traits, ram_bytes, cores)
             mean_s, p95_s = result.ttft["mean"], result.ttft["p95"]
             print(
                 f"  simulated, {name}: mean {mean_s:.3f} s ({mean_s / real['mean_s'] - 1:+.0%}), "
-                f"p95 {p95_s:.3f} s, {result.wakes} wakes",
+                f"p95 {p95_s:.3f} s",
                 flush=True,
             )
 

@@ -146,10 +146,9 @@ def _with_models(rows: list[Arrival], catalogue: Catalogue, seed: int, where: st
     keys = {model: catalogue.resolve(model) for model in written}
     for row in rows:
         if keys[row.model] is None:
-            near = ", ".join(catalogue.near(row.model) or names[:5])
             asks = f"asks for {row.model[:80]!r}" if row.model else "names no model"
             raise InputError(
                 f"{where}: the request at {row.time_s:g} s {asks}, and the catalogue has no such "
-                f"model; add it under `models` or as an alias, or name one such as {near}"
+                f"model under `models` or as an alias; {catalogue.advice_on(row.model)}"
             )
     return [r if keys[r.model] == r.model else r._replace(model=keys[r.model] or "") for r in rows]

@@ -42,6 +42,11 @@ class Process:
     since: float = 0.0
     dying: bool = False
     pausable: bool = False
+    paused: bool = False
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+        self.batch.pause(paused)
 
     @property
     def mapped_bytes(self) -> int:
@@ -205,10 +210,10 @@ class Host:
                 process = self._enter(self.processes[command.instance], "waking")
                 self._later(process.nature.wake_s, self._readied, process)
             case do.PauseEngine():
-                self.processes[command.instance].batch.pause(True)
+                self.processes[command.instance].pause(True)
             case do.UnmapEngine():
                 process = self._enter(self.processes[command.instance], "parking")
-                process.batch.pause(True)
+                process.pause(True)
                 self._later(process.nature.park_s, self._unmapped, process)
             case do.ResumeEngine():
                 self._resume(self.processes[command.instance])
@@ -291,7 +296,7 @@ class Host:
         if process.part.gpus:  # The RAM that parked weights took is not given back.
             sizes[RAM] = max(sizes.get(RAM, 0), process.held.get(RAM, 0))
         if self.hold(process, sizes):
-            self._enter(process, "ready").batch.pause(False)
+            self._enter(process, "ready").pause(False)
             sample, pausable = self.sample(), process.pausable
             self.step(on.EngineReadied(instance=process.instance, sample=sample, pausable=pausable))
 
@@ -301,9 +306,12 @@ class Host:
             self.step(on.EngineUnmapped(instance=process.instance, sample=self.sample()))
 
     def _resume(self, process: Process) -> None:
-        if process.state != "ready" and self.hold(process, process.nature.ready_bytes):
-            self._enter(self._enter(process, "waking"), "ready")
-        process.batch.pause(False)
+        """Unmapped weights take as long to come back as in a wake."""
+        if process.state == "ready":
+            process.pause(False)
+        elif self.hold(process, process.nature.ready_bytes):
+            self._enter(self._enter(process, "waking"), "ready").paused = False
+            self._later(process.nature.wake_s, lambda woken: woken.pause(woken.paused), process)
 
     def _parked(self, process: Process) -> None:
         if process.part.gpus:

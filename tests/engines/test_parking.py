@@ -90,7 +90,7 @@ async def test_an_answer_goes_on_unchanged_after_its_weights_were_unmapped(host,
         assert rss_bytes(engine.pid) < 85 * MiB
         engine.timeshared.resume()
         pauses += 1
-    assert pauses
+    assert pauses > 1
     assert text_of(answer.result()) == expected
 
 

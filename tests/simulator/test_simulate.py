@@ -157,7 +157,7 @@ def test_a_named_shape_has_the_parameters_that_its_name_says(name):
 @pytest.mark.parametrize(
     ("models", "name", "message"),
     [
-        ({"a": small()}, "A-2", "asks for 'A-2'.*such as a"),
+        ({"a": small()}, "A-2", "asks for 'A-2'.*did you mean a"),
         ({"a": model("llama-3.1-8")}, "a", "models.a.source.*did you mean 'llama-3.1-8b'"),
         ({"a": model("qwen3-8b:Q9")}, "a", "no weight type is named 'Q9'"),
         ({"a": small(engine="vllm")}, "a", "models.a.engine: vllm cannot read Q4_K_M"),

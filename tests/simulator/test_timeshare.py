@@ -83,3 +83,10 @@ def test_models_that_keep_taking_turns_let_a_new_one_start():
     requests = world.play([*turns, ask(20, "d")])
     assert not errors(requests)
     assert ttft(next(r for r in requests if r.arrival.model == "d")) < 10
+
+
+def test_a_start_whose_victim_has_just_lent_its_room_takes_it_from_the_borrower():
+    world = warmed(560, d={})
+    assert not errors(world.play([ask(10, "d"), ask(10.0001, "b", 20, 100)]))
+    assert world.witness.seen["UnmapEngine"]
+    assert world.witness.seen["Start"] == 4, "the first plan for d was turned down"

@@ -11,6 +11,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from placement.errors import InputError, RoostError
 from roost import keys
+from serve_apps.addresses import is_loopback
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 QUICK_TIMEOUT_S = 60.0
@@ -50,7 +51,7 @@ class Client:
         except ValueError:
             raise InputError(f"{url!r} is not a URL like {DEFAULT_URL}") from None
         self._key = key or keys.chosen_admin_key() or keys.api_key()
-        local = parts.hostname in ("127.0.0.1", "localhost", "::1")
+        local = is_loopback(parts.hostname)
         self._local_port = port if local else None
         self._opener = build_opener(ProxyHandler({} if local or direct else None))
 

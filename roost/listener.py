@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from placement.errors import InputError
 from roost import keys
 from roost.client import Client
-from serve_apps.gateway.access import Keys, digest, is_loopback
+from serve_apps.addresses import is_loopback
+from serve_apps.gateway.access import Keys, digest
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from placement.errors import InputError
 from placement.quantities import parse_size
-from serve_apps.gateway.access import is_loopback
+from serve_apps.addresses import is_loopback
 from serve_apps.settings import NodeSettings
 
 HEAD = "node:__internal_head__"

@@ -2,13 +2,13 @@
 
 import hashlib
 import hmac
-import ipaddress
 from dataclasses import dataclass
 from enum import Enum, auto
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from serve_apps.addresses import is_loopback
 from serve_apps.calls import ApiError
 
 
@@ -22,13 +22,6 @@ class Need(Enum):
 
 def digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

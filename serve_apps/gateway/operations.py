@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
-from pydantic import ValidationError
 from ray.exceptions import RayError
 
 from placement.catalogue import Catalogue
-from placement.errors import ModelError
+from placement.errors import InputError, ModelError
+from placement.yaml_file import load_record
 from serve_apps.calls import ApiError
 from serve_apps.gateway.bodies import decode_object
 from serve_apps.gateway.errors import json_response
@@ -77,11 +77,9 @@ class Operations:
 
     async def apply(self, request: web.Request) -> web.Response:
         try:
-            catalogue = Catalogue.model_validate(decode_object(await request.read()))
-        except ValidationError as error:
-            first = error.errors()[0]
-            message = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-            raise ApiError("invalid_request", message) from None
+            catalogue = load_record(decode_object(await request.read()), Catalogue)
+        except InputError as error:
+            raise ApiError("invalid_request", str(error)) from None
         if catalogue.engines != self.catalogue().engines:
             raise ApiError("invalid_request", "engines: this section changes only with a restart.")
         if catalogue.policy.trusted_network != self.catalogue().policy.trusted_network:

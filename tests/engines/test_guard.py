@@ -12,6 +12,7 @@ from fit.launch import Engine
 from placement.catalogue import EngineSettings
 from tests.support.engines import load, order_for, running_host
 from tests.support.llama_server_shim import write_program
+from tests.support.running import alive
 
 WITH_WORKER = "(trap '' TERM HUP; exec sleep 600) & echo 'srv: model loaded'; wait"
 RUNNER = """
@@ -36,13 +37,6 @@ async def main(model, binary, folder):
 
 asyncio.run(main(*map(Path, sys.argv[1:])))
 """
-
-
-def alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_killed_runner_leaves_no_engine_worker_spare_or_guard(tiny, tmp_path_factory):

@@ -11,18 +11,24 @@ import pytest
 
 from roost.cli import main
 from roost.client import Client
+from roost.keys import make_admin_key
 from roost.listener import Listener
 from tests.support.running import free_port
 
 
 @pytest.fixture
 def server():
-    """Healthy, and at an address that the client does not know for this machine's."""
+    """Healthy, on a loopback address other than the usual one."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.authorization = self.headers.get("Authorization", "").encode("latin-1")
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n{}")
+
+        def do_POST(self):
+            self.server.admin_key = self.headers.get("x-api-key")
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.do_GET()
 
     with HTTPServer(("127.0.0.2", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -33,9 +39,17 @@ def server():
 def test_serve_finds_its_own_gateway_past_a_proxy(server, monkeypatch):
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("no_proxy", "")
-    listener = Listener(*server.server_address)
+    # Short for 127.0.0.2, in a spelling that the client does not know for this machine's.
+    listener = Listener("127.2", server.server_port)
     assert listener.client().healthy()
     assert not Client(listener.url).healthy()
+
+
+def test_apply_finds_the_stored_key_on_any_loopback_address(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROOST_HOME", str(tmp_path))
+    key = make_admin_key(server.server_port)
+    Client(Listener(*server.server_address).url).apply({})
+    assert server.admin_key == key
 
 
 def test_a_key_is_sent_as_the_bytes_that_the_gateway_checks(server, monkeypatch):

@@ -6,6 +6,7 @@ The model is SmolLM2-135M-Instruct as Q8_0, on the CPU.
 import argparse
 import asyncio
 import json
+import operator
 import random
 import statistics
 import tempfile
@@ -48,20 +49,23 @@ async def throughput(roost, rounds):
     roost.chat("a")
     engine = psutil.Process(roost.instances("a")[0]["pid"])
     (path,) = {c.laddr for c in engine.net_connections("unix") if c.laddr.endswith(".sock")}
-    bare = aiohttp.ClientSession("http://localhost", connector=aiohttp.UnixConnector(path))
+    # llama.cpp often drops a connection that is reused straight after a stream.
+    connector = aiohttp.UnixConnector(path, force_close=True)
+    bare = aiohttp.ClientSession("http://localhost", connector=connector)
     async with bare, aiohttp.ClientSession(roost.url) as through:
         for streams in (1, 8):
             rates = {bare: [], through: []}
-            for _ in range(rounds):
-                for session in rates:
+            for number in range(rounds):
+                for session in (bare, through) if number % 2 else (through, bare):
                     began = time.perf_counter()
                     prompts = ([user(f"Tell story {n}.")] for n in range(streams))
                     await asyncio.gather(*(stream(session, "a", p, TOKENS) for p in prompts))
                     rates[session].append(streams * TOKENS / (time.perf_counter() - began))
             alone, relayed = map(statistics.median, rates.values())
-            print(
-                f"{streams} at once: {relayed:.0f} of {alone:.0f} tokens/s, {relayed / alone:.1%}"
-            )
+            ratios = map(operator.truediv, rates[through], rates[bare])
+            quartiles = ", ".join(f"{ratio:.1%}" for ratio in statistics.quantiles(ratios))
+            print(f"{streams} at once: {relayed:.0f} of {alone:.0f} tokens/s", end="; ")
+            print(f"quartiles of the rounds' ratios: {quartiles}")
 
 
 async def parking(roost, rounds):

@@ -14,6 +14,7 @@ import psutil
 import yaml
 
 from benchmarks.peers.files import LAYERS, names
+from serve_apps.engines.llama_server.adapter import TUNING
 from tests.support.running import eventually, free_port
 
 CONTEXT = 2048
@@ -97,6 +98,8 @@ class Running:
         self.env = os.environ | {
             "ROOST_HOME": str(setup.folder / "home"),
             "HOME": str(setup.folder / "home"),
+            # As Roost sets for its engines. Without it, peers collapse at two threads an engine.
+            "GOMP_SPINCOUNT": TUNING["GOMP_SPINCOUNT"],
             "OLLAMA_HOST": f"127.0.0.1:{self.port}",
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_MAX_LOADED_MODELS": str(setup.resident),

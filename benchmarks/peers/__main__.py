@@ -1,8 +1,8 @@
 """Runs Roost beside its peers, appending each result to a file of JSON lines.
 
 Each peer first plays a short trace at each of its settings, and keeps the best; the router then
-picks its slots for each generated workload. Before each workload a system answers once for every
-model, untimed, so that all start from a steady state.
+picks its slots for each workload, and the floor takes the same. Before each workload a system
+answers once for every model, untimed, so that all start from a steady state.
 Ollama contacts outside hosts: run this in a network namespace that has only loopback.
 """
 
@@ -109,7 +109,7 @@ def best_slots(setup, traces):
     return {workload: min(means, key=means.get) for workload, means in tried.items()}
 
 
-def calibrated(setup, systems, seconds):
+def calibrated(setup, systems, trials):
     """Each system's settings, kept in the folder so that a run can be taken in parts."""
     path = setup.folder / "settings.json"
     settings = json.loads(path.read_text()) if path.exists() else {"roost": {}}
@@ -118,17 +118,18 @@ def calibrated(setup, systems, seconds):
     for system in set(systems) - settings.keys():
         crowded = replace(setup, resident=6 if system == "floor" else 2)
         settings[system] = best_settings(system, crowded, 0)
-        if system == "router":
-            tuned = replace(crowded, **settings[system])
-            settings["router_slots"] = best_slots(tuned, generated(seconds, 0))
-        path.write_text(json.dumps(settings))
+    slots = settings.setdefault("router_slots", {})
+    if "router" in systems:
+        untried = {name: trial for name, trial in trials.items() if name not in slots}
+        slots |= best_slots(replace(setup, resident=2, **settings["router"]), untried)
+    path.write_text(json.dumps(settings))
     return settings
 
 
 def measure(system, cap, setup, settings, traces, seed):
     """A row for each trace. Roost is given bytes, and a peer the number of models they hold."""
     sizes = settings["engine_bytes"]
-    slots = settings["router_slots"] if system == "router" else {}
+    slots = settings["router_slots"] if system in ("router", "floor") else {}
     groups = defaultdict(list)
     for workload, (family, trace) in traces.items():
         groups[family, slots.get(workload)].append((workload, trace))
@@ -161,8 +162,9 @@ def main():
     args = arguments()
     setup = Setup(args.folder.absolute(), args.llama_server, args.ollama)
     write_models(setup.models)
-    settings, results = calibrated(setup, args.systems, args.seconds), []
     given = {path.stem: ("m", read_trace(path)) for path in args.traces or ()}
+    openings = {name: ("m", rows[: int(args.seconds * PER_S)]) for name, (_, rows) in given.items()}
+    settings, results = calibrated(setup, args.systems, openings or generated(args.seconds, 0)), []
     for seed in range(args.seed, args.seed + args.runs):
         traces = given or generated(args.seconds, seed)
         # The systems follow each other at one cap, since a shared machine's speed drifts.

@@ -91,19 +91,21 @@ def plot(results, path):
     caps, workloads = (list(dict.fromkeys(key[at] for key in table)) for at in (1, 0))
     systems = [s for s in TITLES if all(s in row for row in table.values())]
     colours = dict(zip(TITLES, ("#0b7a5c", "#8a97a8", "#c98a3b", "#9a6fb0", "#ccc"), strict=True))
-    figure, width = Figure(figsize=(10, 3.2), layout="constrained"), 0.8 / len(systems)
-    panels = figure.subplots(1, len(caps), sharey=True, squeeze=False)[0]
+    height = 1.2 + 0.18 * len(systems) * len(workloads)
+    figure, width = Figure(figsize=(10, height), layout="constrained"), 0.85 / len(systems)
+    panels = figure.subplots(1, len(caps), sharex=True, sharey=True, squeeze=False)[0]
     for axes, cap in zip(panels, caps, strict=True):
         for at, system in enumerate(systems):
             places = [row + at * width for row in range(len(workloads))]
             means = [table[workload, cap][system]["mean_s"] for workload in workloads]
             bars = axes.barh(places, means, width, color=colours[system], label=TITLES[system])
-            axes.bar_label(bars, fmt="%.2f", padding=2)
-        axes.set_yticks([row + 0.4 - width / 2 for row in range(len(workloads))], workloads)
+            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=9)
+        axes.set_yticks([row + (len(systems) - 1) * width / 2 for row in range(len(workloads))], workloads)
         axes.set(title=f"Six models, memory for {cap:g}", xticks=[], xmargin=0.15)
-        axes.set_ylim(len(workloads) - 0.3, -0.5)
+        axes.set_ylim(len(workloads) - 0.15, -0.2)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[-1].legend(frameon=False, loc="upper right")
+    entries = panels[0].get_legend_handles_labels()
+    figure.legend(*entries, frameon=False, loc="outside lower center", ncols=len(systems))
     figure.suptitle("Mean seconds to first token on two CPU cores (lower is better)")
     figure.savefig(path, dpi=110)
 

@@ -100,7 +100,9 @@ def plot(results, path):
             means = [table[workload, cap][system]["mean_s"] for workload in workloads]
             bars = axes.barh(places, means, width, color=colours[system], label=TITLES[system])
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=9)
-        axes.set_yticks([row + (len(systems) - 1) * width / 2 for row in range(len(workloads))], workloads)
+        axes.set_yticks(
+            [row + (len(systems) - 1) * width / 2 for row in range(len(workloads))], workloads
+        )
         axes.set(title=f"Six models, memory for {cap:g}", xticks=[], xmargin=0.15)
         axes.set_ylim(len(workloads) - 0.15, -0.2)
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -70,9 +70,8 @@ class Timeshare:
         self.hurried = line[0] if line and not (ranks[line[0]][0] or stuck) else None
         if len(busy) <= 1 and all(instance.seat is Seat.ACTIVE for instance in sharers):
             return []
-        seats = max(1, cores // CORES_PER_SEAT)
         idle = sorted((i for i in sharers if i not in ranks), key=lambda i: i.requests.idle_since)
-        commands = self._seat(now, line, idle, seats, room)
+        commands = self._seat(now, line, idle, _seats(cores, len(busy)), room)
         if now >= self._alarm_at and any(instance.seat is not Seat.ACTIVE for instance in busy):
             self._alarm_at = now + turn_s / 2
             commands.append(do.SetTurnAlarm(at=self._alarm_at))
@@ -150,6 +149,12 @@ class Timeshare:
         for instance in idle:
             commands += instance.resume(now) if instance.seat is Seat.PAUSED else []
         return commands
+
+
+def _seats(cores: int, busy: int) -> int:
+    """Twice as many under a backlog: engines on few threads each get more done in all."""
+    seats = max(1, cores // CORES_PER_SEAT)
+    return min(cores, 2 * seats) if busy > 2 * seats else seats
 
 
 def _loans(

@@ -42,6 +42,14 @@ def test_with_room_for_both_a_first_token_has_the_cores_to_itself():
     assert ttft(beside) == pytest.approx(ttft(alone), rel=0.05)
 
 
+def test_two_compute_at_once_under_a_backlog():
+    world = warmed(2000)
+    for name in "abc":
+        send(world, ask(10, name, 1500, 5))
+    world.run_until(10.1)
+    assert world.witness.seen["PauseEngine"] - world.witness.seen["ResumeEngine"] == 1
+
+
 @pytest.mark.parametrize(
     "setting",
     [

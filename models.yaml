@@ -1,4 +1,4 @@
-# The models that `roost serve` offers. Only `source` is required: see docs/configuration.md.
+# The models that `roost serve` offers. Only `source` is required: see docs/reference/configuration.md.
 models:
   # Small enough for any machine: a 270 MB download, converted to GGUF on first use.
   smol:

@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 
 from fit.launch import Engine
 from fit.shape import ModelShape
-from placement.catalogue import ModelSpec
+from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
 from placement.headers import read_safetensors
-from placement.store import inspect
+from placement.models.store import inspect
 
 TOLERANCE = 0.10
 MADE_UP = ("qwen3_5_27b", "qwen3_5_35b_a3b")

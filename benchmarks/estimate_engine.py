@@ -21,9 +21,9 @@ from tempfile import TemporaryDirectory
 from fit.estimate import estimate
 from fit.launch import Launch
 from fit.units import MiB
-from tests.estimate.figures import engine_weights_and_kv_mib
-from tests.estimate.peaks import measured_peak_bytes
 from tests.support.engines import order_for
+from tests.support.figures import engine_weights_and_kv_mib
+from tests.support.peaks import measured_peak_bytes
 from tests.support.standins import PUBLIC, SHAPES, shape_of, write_standin
 
 FIGURE_CASES = (

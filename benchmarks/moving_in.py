@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.moving_in.ollama_stores import CHATML, write_model
+from tests.roost.importing.ollama_stores import CHATML, write_model
 from tests.support.running import free_port
 from tests.support.standins import write_standin
 

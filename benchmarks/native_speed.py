@@ -23,8 +23,8 @@ from urllib.request import ProxyHandler, Request, build_opener
 import psutil
 
 from fit.planner.costs import TYPICAL_INPUT_TOKENS, TYPICAL_OUTPUT_TOKENS
-from placement.home import roost_home
-from serve_apps.engines.llama_server.installed import built_server
+from placement.storage.home import roost_home
+from serve_apps.engines.llama_cpp.installed import built_server
 from tests.support.models import smol_gguf
 from tests.support.running import Roost, eventually, free_port
 from tests.support.standins import write_standin

@@ -19,8 +19,8 @@ from fit import FitRequest, Plan, Snapshot, plan_fit
 from placement.scheduler.events import SchedulerEvent
 from placement.scheduler.machine import Scheduler
 from placement.simulator import Arrival
+from placement.simulator.cluster.world import Setting, World
 from placement.simulator.experiment import setting_of
-from placement.simulator.world import Setting, World
 
 MODELS_PER_NODE = 10
 RESIDENTS_PER_GPU = 4

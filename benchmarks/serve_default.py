@@ -6,7 +6,7 @@ Usage: python -m benchmarks.serve_default ENGINE_URL PORT
 import signal
 import sys
 
-from serve_apps.embedded import embedded_ray
+from serve_apps.ray.embedded import embedded_ray
 
 
 def deploy(engine_url, port):

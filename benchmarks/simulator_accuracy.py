@@ -25,11 +25,11 @@ from benchmarks.peers import workloads
 from benchmarks.peers.systems import CONTEXT, Setup
 from benchmarks.replay import Result, summary
 from fit import Snapshot
-from placement.hardware import Hardware
-from placement.quantities import parse_size
+from placement.config.quantities import parse_size
+from placement.hardware.file import Hardware
+from placement.simulator.cluster.world import World
 from placement.simulator.experiment import setting_of
-from placement.simulator.requests import Arrival, Request
-from placement.simulator.world import World
+from placement.simulator.requests import Arrival, SimulatedRequest
 from serve_apps.engines import discover
 
 POLICIES = {"Roost": {}, "Roost, no parking": {"parking": False}}
@@ -88,7 +88,9 @@ class SimulatedClient(workloads.Client):
         await asyncio.sleep(due - loop.time())
         shared = sum(takewhile(bool, map(eq, prompt, self.session.get(model, ""))))
         self.session[model] = prompt
-        request = Request(Arrival(due, model, len(prompt), tokens, model), shared_tokens=shared)
+        request = SimulatedRequest(
+            Arrival(due, model, len(prompt), tokens, model), shared_tokens=shared
+        )
         ended = loop.selector.awaited[request] = asyncio.Event()
         world.gateway.arrive(request)
         try:

@@ -17,8 +17,8 @@ from pathlib import Path
 import yaml
 
 from fit.launch import Engine
-from placement.catalogue import ModelSpec, load_catalogue
-from placement.store import fetch
+from placement.config.catalogue import ModelSpec, load_catalogue
+from placement.models.store import fetch
 
 SOURCE = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = """\

@@ -21,7 +21,7 @@ import psutil
 
 from fit.engines.llama_cpp import CUDA_CONTEXT_BYTES
 from fit.units import MiB
-from placement.home import roost_home
+from placement.storage.home import roost_home
 from tests.support.dry_gpu.llama import dry_server
 from tests.support.fake_nvml import FakeNvml, card
 from tests.support.running import Roost

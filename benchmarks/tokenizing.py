@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from fit.units import KiB, MiB
-from placement.catalogue import ModelSpec
+from placement.config.catalogue import ModelSpec
 from serve_apps.calls import ApiError, Call
-from serve_apps.gateway.lengths import refuse_too_long
+from serve_apps.gateway.requests.lengths import refuse_too_long
 from tests.support import engines
 from tests.support.models import smol_gguf
 

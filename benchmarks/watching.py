@@ -14,11 +14,11 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from serve_apps.gateway.inference import Outcome
-from serve_apps.watch.metrics import Metrics
-from serve_apps.watch.recorder import BATCH, Recorder
-from serve_apps.watch.trace import Trace
-from tests.watch.cases import busy_status
+from serve_apps.gateway.inference import RequestOutcome
+from serve_apps.observability.metrics import Metrics
+from serve_apps.observability.recorder import BATCH, Recorder
+from serve_apps.observability.trace import TraceWriter
+from tests.serve_apps.observability.cases import busy_status
 
 RUNS = 5
 BATCHES = 300
@@ -62,9 +62,11 @@ def status_s(nodes):
 
 async def recording_s(folder):
     """For each request: before its reply is sent, and later."""
-    recorder = Recorder(Metrics(None, int).count, Trace(folder, "a").append)
+    recorder = Recorder(Metrics(None, int).count, TraceWriter(folder, "a").append)
     reply = json.dumps(REPLY).encode()
-    outcome = Outcome("chat", "/v1/chat/completions", 0.0, {}, "ok", False, 0.1, 0, reply, reply)
+    outcome = RequestOutcome(
+        "chat", "/v1/chat/completions", 0.0, {}, "ok", False, 0.1, 0, reply, reply
+    )
     before, later = [], []
     for _ in range(BATCHES):
         began = time.perf_counter()

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from fit.planner import already_running, context_band, plan_fit
     from fit.request import FitPolicy, FitRequest, ModelRules
     from fit.shape import ModelShape
-    from fit.snapshot import RAM, Abilities, NodeView, Pool, Resident, Snapshot
+    from fit.snapshot import RAM, Capabilities, NodeView, Pool, Resident, Snapshot
 
 __all__ = [
     "RAM",
-    "Abilities",
+    "Capabilities",
     "Cost",
     "Engine",
     "FitPolicy",

@@ -2,7 +2,7 @@
 
 Decoding is bound by memory bandwidth and reading a prompt by compute, and each layer adds a fixed
 time. How near an engine comes to a card's peak is fitted to published results by
-`benchmarks/published_speeds`; docs/speeds.md gives the sources and the errors.
+`benchmarks/published_speeds`; docs/internals/speeds.md gives the sources and the errors.
 """
 
 import re

@@ -63,7 +63,7 @@ class Speeds:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Abilities:
+class Capabilities:
     """What one engine's build on one node can do."""
 
     build: str = ""
@@ -117,7 +117,7 @@ class NodeView:
     cores: int = 1
     disk_bytes_s: float | None = None
     """How fast model files are read; None if unknown. Only the simulator uses it."""
-    engines: Mapping[Engine, Abilities]
+    engines: Mapping[Engine, Capabilities]
     residents: tuple[Resident, ...] = ()
     starting_s: Mapping[str, float] = field(default_factory=dict)
     """By GPU key: the time until the start under way there ends. A new start waits for it."""

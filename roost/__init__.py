@@ -1,6 +1,6 @@
 """Roost: serve more models than fit in memory behind one endpoint.
 
-This is the Python API, described in docs/python-api.md. Tables and plots need the extra
+This is the Python API, described in docs/reference/python-api.md. Tables and plots need the extra
 `notebooks`.
 """
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fit.cards import NAMED_GPUS as NAMED_GPUS
     from placement.errors import RoostError as RoostError
-    from placement.named_models import NAMED_MODELS as NAMED_MODELS
+    from placement.hardware.named_models import NAMED_MODELS as NAMED_MODELS
     from placement.simulator import POLICIES as POLICIES
     from placement.simulator import Traits as Traits
     from placement.simulator import workloads as workloads
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "fit.cards": ("NAMED_GPUS",),
     "placement.errors": ("RoostError",),
-    "placement.named_models": ("NAMED_MODELS",),
+    "placement.hardware.named_models": ("NAMED_MODELS",),
     "placement.simulator": ("POLICIES", "Traits", "workloads"),
     "roost.api.card_speeds": ("measured_speeds",),
     "roost.api.estimates": ("Estimate", "estimate"),

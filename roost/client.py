@@ -92,7 +92,7 @@ class Client:
     def apply(
         self, catalogue: dict[str, Any], *, dry_run: bool = False, **query: object
     ) -> dict[str, Any]:
-        """`query` is as docs/http-api.md lists it."""
+        """`query` is as docs/reference/http-api.md lists it."""
         return self._configure("/roost/apply", catalogue, dry_run, query)
 
     def undo(self, *, dry_run: bool = False) -> dict[str, Any]:

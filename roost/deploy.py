@@ -7,14 +7,14 @@ import ray
 from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
 
-from placement.catalogue import load_catalogue
-from placement.quantities import Size
-from roost.cluster_options import ClusterOptions
-from roost.listener import Listener
-from serve_apps.cluster.keeper import cluster_application
-from serve_apps.cluster.proxy import gateway_port
-from serve_apps.roster import HEAD
-from serve_apps.settings import Run
+from placement.config.catalogue import load_catalogue
+from placement.config.quantities import Size
+from roost.serving.cluster_options import ClusterOptions
+from roost.serving.listener import Listener
+from serve_apps.ray.cluster.proxy import gateway_port
+from serve_apps.ray.cluster.reconciler import cluster_application
+from serve_apps.ray.node_registry import HEAD
+from serve_apps.settings import RunSettings
 
 
 class Arguments(BaseModel):
@@ -36,7 +36,7 @@ def application(args: Arguments) -> serve.Application:
     return cluster_application(ray.get(on_head.remote(args)))
 
 
-def _run(args: Arguments) -> Run:
+def _run(args: Arguments) -> RunSettings:
     listener = Listener(args.host, gateway_port(args.port))
     listener.require_keys()
     file = args.config.expanduser()

@@ -4,7 +4,7 @@ import os
 import secrets
 from pathlib import Path
 
-from placement.home import roost_home
+from placement.storage.home import roost_home
 
 
 def api_key() -> str | None:

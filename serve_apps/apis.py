@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from placement.catalogue.schema import Task
+from placement.config.catalogue.schema import Task
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

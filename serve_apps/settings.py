@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from placement.catalogue import Catalogue
+from placement.config.catalogue import Catalogue
 from serve_apps.gateway.access import Keys
 
 
@@ -44,7 +44,7 @@ class NodeSettings:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Run:
+class RunSettings:
     """One life of Roost, from `roost serve` to `roost down`."""
 
     catalogue: Catalogue

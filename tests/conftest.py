@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.engines.contract")
+pytest.register_assert_rewrite("tests.serve_apps.engines.contract")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,7 +17,7 @@ from benchmarks.peers.report import print_tables
 from benchmarks.peers.systems import SYSTEMS, Setup, running
 from benchmarks.peers.workloads import EMBEDDER, MODELS, WORKLOADS, Client
 from benchmarks.replay import summary
-from placement.quantities import parse_size
+from placement.config.quantities import parse_size
 
 
 async def play(port, names, seed):

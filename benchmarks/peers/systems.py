@@ -13,8 +13,8 @@ import psutil
 import yaml
 
 from benchmarks.peers.workloads import EMBEDDER, MODELS
-from serve_apps.engines.llama_server.adapter import TUNING
-from serve_apps.engines.llama_server.installed import built_server
+from serve_apps.engines.llama_cpp.adapter import TUNING
+from serve_apps.engines.llama_cpp.installed import built_server
 from tests.support.models import minilm_gguf
 from tests.support.running import eventually, free_port
 from tests.support.standins import write_standin

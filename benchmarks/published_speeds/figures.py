@@ -13,8 +13,8 @@ from fit.gpu_pace import Efficiency
 from fit.launch import Engine, Launch
 from fit.shape import ModelShape
 from fit.units import GB, GiB
+from placement.hardware.named_models import NAMED_MODELS, named_shapes
 from placement.headers import shape_as_gguf
-from placement.named_models import NAMED_MODELS, named_shapes
 
 TOLERANCES = {"decode": 0.25, "prefill": 0.40}
 CARDS = {

@@ -1,4 +1,4 @@
-# Extracts fields from CVs. See docs/profiles.md.
+# Extracts fields from CVs. See docs/reference/profiles.md.
 #
 #   roost serve examples/cvs/models.yaml --detach
 #   roost corpus cv examples/cvs/documents --out fields.jsonl

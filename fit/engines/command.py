@@ -1,10 +1,9 @@
 """Any OpenAI-style server that the user gives as a command. Its memory is declared, not derived."""
 
-from fit.declared import DeclaredShape
 from fit.engines.description import Description
 from fit.launch import Footprint, Frame, Launch, Step, Usage
-from fit.shape import ModelShape
-from fit.snapshot import Abilities
+from fit.shape import DeclaredShape, ModelShape
+from fit.snapshot import Capabilities
 from fit.units import GiB, Transfer
 
 
@@ -12,7 +11,7 @@ class Command(Description):
     file_format = "any"
     kv_types = ("f16",)
     eight_bit_kv_type = "f16"
-    abilities = Abilities(gpu=True)
+    abilities = Capabilities(gpu=True)
     # Assumed, until a model's first start has been timed.
     cpu_start = Transfer(2.0, 1 * GiB)
     gpu_start = Transfer(20.0, 1 * GiB)

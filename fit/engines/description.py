@@ -7,7 +7,7 @@ from typing import Literal
 
 from fit.launch import Footprint, Frame, Launch, Step
 from fit.shape import ModelShape
-from fit.snapshot import Abilities
+from fit.snapshot import Capabilities
 from fit.units import MiB, Transfer
 
 FileFormat = Literal["gguf", "safetensors", "any"]
@@ -19,7 +19,7 @@ class Description(ABC):
     file_format: FileFormat
     kv_types: Collection[str]
     eight_bit_kv_type: str
-    abilities: Abilities
+    abilities: Capabilities
     """Those of a full GPU build, which imagined hardware is taken to have."""
     cpu_start: Transfer
     gpu_start: Transfer

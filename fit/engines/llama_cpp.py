@@ -9,7 +9,7 @@ from fit.engines import ggml_scratch as scratch
 from fit.engines.description import Description
 from fit.launch import Footprint, Frame, Launch, Step, Usage
 from fit.shape import Blocks, ModelShape
-from fit.snapshot import Abilities
+from fit.snapshot import Capabilities
 from fit.units import GiB, MiB, Transfer
 
 KV_BLOCK_BYTES = {
@@ -59,7 +59,7 @@ class LlamaCpp(Description):
     file_format = "gguf"
     kv_types = KV_BLOCK_BYTES
     eight_bit_kv_type = "q8_0"
-    abilities = Abilities(
+    abilities = Capabilities(
         gpu=True,
         layer_offload=True,
         expert_offload=True,

@@ -5,11 +5,35 @@ from math import ceil
 from operator import mul
 
 from fit.engines.description import Description
-from fit.engines.vllm_lora import vllm_lora_bytes
 from fit.launch import Footprint, Frame, Launch, Step, Usage
-from fit.shape import Blocks, ModelShape
-from fit.snapshot import Abilities
+from fit.shape import Blocks, LoraWeights, ModelShape
+from fit.snapshot import Capabilities
 from fit.units import GiB, MiB, Transfer
+
+# JOINED from vllm_lora.py:
+# The memory that vLLM sets aside for LoRA adapters.
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def vllm_lora_rank(loras: LoraWeights) -> int:
+    """The value of `--max-lora-rank`, which must be one of a few."""
+    return next(rank for rank in _RANKS if rank >= loras.rank)
+
+
+def vllm_lora_bytes(shape: ModelShape, launch: Launch, layers: int) -> int:
+    """On each GPU of a stage. Every linear layer gets room, whichever ones the adapters change."""
+    if shape.loras is None:
+        return 0
+    dims = shape.dims
+    attention = 4 * dims.width + (dims.heads + dims.kv_heads) * (
+        dims.key_length + dims.value_length
+    )
+    recurrent = 2 * dims.width + 3 * dims.state_width
+    feed_forward = 3 * (dims.width + dims.ffn + dims.experts * (dims.width + dims.expert_ffn))
+    sides = layers * (max(attention, recurrent) + feed_forward)
+    return 2 * sides * vllm_lora_rank(shape.loras) * min(shape.loras.count, launch.slots)
+
 
 VLLM_KV_TYPES = {
     "f16": "auto",
@@ -46,7 +70,7 @@ class Vllm(Description):
     file_format = "safetensors"
     kv_types = VLLM_KV_TYPES
     eight_bit_kv_type = "fp8"
-    abilities = Abilities(
+    abilities = Capabilities(
         cpu=False,
         gpu=True,
         layer_offload=True,

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from fit.plan import Plan, Refusal
 from fit.planner.assembly import assemble, degradation
-from fit.planner.job import Job
-from fit.planner.ledger import EVICTING, PATIENT, Holder, Ledger
+from fit.planner.job import PlanningJob
 from fit.planner.refusals import refuse, wait_for
 from fit.planner.search import Offer, Start, search
 from fit.planner.sizing import context_band
+from fit.planner.state import EVICTING, PATIENT, ClusterState, ResidentCost
 from fit.request import FitPolicy, FitRequest
 from fit.snapshot import Snapshot
 
@@ -43,7 +43,7 @@ def _plan(snapshot: Snapshot, request: FitRequest, policy: FitPolicy) -> Plan | 
     if rules.gpus:
         request = replace(request, min_gpus=len(rules.gpus))
         policy = replace(policy, split_across_nodes=False)
-    job = Job(Ledger(snapshot, request, policy), request, policy)
+    job = PlanningJob(ClusterState(snapshot, request, policy), request, policy)
     offers = search(job, EVICTING)
     if patient := _worth_waiting_for(job, offers[0] if offers else None):
         return wait_for(job, patient)
@@ -67,7 +67,7 @@ def already_running(snapshot: Snapshot, model: str) -> Plan | None:
     return Plan(placement=min(ready, key=lambda resident: resident.id).placement, running=True)
 
 
-def _worth_waiting_for(job: Job, best: Offer | None) -> Offer | None:
+def _worth_waiting_for(job: PlanningJob, best: Offer | None) -> Offer | None:
     """A plan, a better shape, a wake or a cheaper victim, with only protected residents in its way.
 
     A short wait is paid once, and a degraded shape on every request.
@@ -98,11 +98,11 @@ def _worth_waiting_for(job: Job, best: Offer | None) -> Offer | None:
     )
 
 
-def _briefly_protected(holder: Holder) -> bool:
+def _briefly_protected(holder: ResidentCost) -> bool:
     return holder.hold == "protected" and holder.resident.protected_s < BRIEF_S
 
 
-def _undegraded_first(job: Job, offers: list[Offer]) -> list[Offer]:
+def _undegraded_first(job: PlanningJob, offers: list[Offer]) -> list[Offer]:
     """A better shape wins if it lost only by the short wait for a busy resident."""
     degraded = degradation(job, offers[0]) if offers else 0
     for offer in offers[1:] if degraded else ():
@@ -112,7 +112,7 @@ def _undegraded_first(job: Job, offers: list[Offer]) -> list[Offer]:
     return offers
 
 
-def _short_wait_s(job: Job, offer: Offer) -> float:
+def _short_wait_s(job: PlanningJob, offer: Offer) -> float:
     """The part of the wait for its victims that the patient outlook does not count."""
     whole_s, counted_s = (
         max([move.holder.wait_s(outlook) for move in offer.clearing.moves], default=0.0)

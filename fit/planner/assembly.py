@@ -2,13 +2,13 @@
 
 from fit.launch import Launch, Measured
 from fit.plan import Part, Placement, Plan, Tier, Victim
+from fit.planner.device_set import DeviceSet, Fitting
 from fit.planner.extras import fastest_on_cpu, with_prompt_cache
-from fit.planner.job import Job
-from fit.planner.ledger import Books
+from fit.planner.job import PlanningJob
 from fit.planner.pool import with_larger_pool
 from fit.planner.search import Offer, Start
-from fit.planner.site import Fitting, Site
 from fit.planner.sizing import Sized
+from fit.planner.state import NodeState
 from fit.planner.timing import Times
 from fit.snapshot import RAM
 
@@ -16,7 +16,7 @@ UNDER_A_LIMIT = 2
 """Whoever caps the engines' RAM is short of it, so extras need this many times more to spare."""
 
 
-def assemble(job: Job, offer: Offer) -> Plan:
+def assemble(job: PlanningJob, offer: Offer) -> Plan:
     victims = [
         Victim(
             id=move.holder.resident.id,
@@ -46,7 +46,7 @@ def assemble(job: Job, offer: Offer) -> Plan:
     return Plan(placement=placement, victims=tuple(victims), wakes=wakes, cost=offer.cost)
 
 
-def degradation(job: Job, offer: Offer) -> int:
+def degradation(job: PlanningJob, offer: Offer) -> int:
     """0 for the full shape, 1 for a smaller context, 2 for weights in RAM that a GPU could hold."""
     if isinstance(offer.action, Start):
         return _degradation(job, offer.action.site, offer.action.fitting.sized.launch)
@@ -54,12 +54,12 @@ def degradation(job: Job, offer: Offer) -> int:
     return 2 if placement.offloaded and not job.request.rules.fixes_layers else placement.degraded
 
 
-def _degradation(job: Job, site: Site, launch: Launch) -> int:
+def _degradation(job: PlanningJob, site: DeviceSet, launch: Launch) -> int:
     slowed = site.offload is not None if launch.uses_gpu else bool(job.gpu_hosts)
     return 2 if slowed else launch.context < site.sizer.full_context
 
 
-def _with_extras(site: Site, lean: Sized, spare_bytes: int) -> Sized:
+def _with_extras(site: DeviceSet, lean: Sized, spare_bytes: int) -> Sized:
     """They come out of plentiful RAM. Nobody is evicted for them."""
     node = site.hosts[0].node
     if node.ram.limit_bytes is not None:
@@ -68,14 +68,16 @@ def _with_extras(site: Site, lean: Sized, spare_bytes: int) -> Sized:
     return with_prompt_cache(site.sizer, fastest, spare_bytes)
 
 
-def _placement(job: Job, site: Site, fitting: Fitting, sized: Sized, parks: bool) -> Placement:
+def _placement(
+    job: PlanningJob, site: DeviceSet, fitting: Fitting, sized: Sized, parks: bool
+) -> Placement:
     claims = dict(fitting.claims)
     claims[site.hosts[0].ram] += sized.host_bytes - fitting.sized.host_bytes
 
     launch = sized.launch
     times = job.timers[launch.engine].times(launch, len(site.hosts), site.speeds)
 
-    def gpus_of(books: Books) -> tuple[str, ...]:
+    def gpus_of(books: NodeState) -> tuple[str, ...]:
         return tuple([gpu.key for a, gpu in fitting.devices if gpu and a.books is books])
 
     fixed_in_ram = launch.cpu_moe > 0 or sum(launch.gpu_layers) < site.sizer.all_layers
@@ -83,7 +85,7 @@ def _placement(job: Job, site: Site, fitting: Fitting, sized: Sized, parks: bool
     tiers = _tiers(job, site, sized, gpus_of(site.hosts[0]), times) if parks and whole else []
     first = tiers[0] if tiers else Tier({}, times.wake_s, times.park_s)
 
-    def part(books: Books) -> Part:
+    def part(books: NodeState) -> Part:
         own = {a.pool.key: size for a, size in claims.items() if a.books is books}
         parked = first.claims if tiers else None
         return Part(node=books.node.name, gpus=gpus_of(books), claims=own, parked_claims=parked)
@@ -103,7 +105,9 @@ def _placement(job: Job, site: Site, fitting: Fitting, sized: Sized, parks: bool
     )
 
 
-def _tiers(job: Job, site: Site, sized: Sized, gpus: tuple[str, ...], times: Times) -> list[Tier]:
+def _tiers(
+    job: PlanningJob, site: DeviceSet, sized: Sized, gpus: tuple[str, ...], times: Times
+) -> list[Tier]:
     """The ways in which it can park: with its weights in RAM, and without them."""
     node, footprint, engine = site.hosts[0].node, sized.footprint, site.sizer.description
     abilities = node.engines[site.sizer.engine]

@@ -6,23 +6,23 @@ from fit.cards import card_of
 from fit.engines import preferred_engines
 from fit.launch import Engine, Frame
 from fit.planner.costs import Prices, typical_request_s
-from fit.planner.ledger import Books, Ledger
 from fit.planner.sizing import Sizer, sizer_for
+from fit.planner.state import ClusterState, NodeState
 from fit.planner.timing import Timer
 from fit.request import FitPolicy, FitRequest
-from fit.snapshot import Abilities
+from fit.snapshot import Capabilities
 from fit.speed import Machine, machine_of
 
 ON_CPU = Frame(0)
 ONE_GPU = Frame(1)
 
 
-class Host(NamedTuple):
+class NodeEngine(NamedTuple):
     """A node, with the engine that would run the model there."""
 
-    books: Books
+    books: NodeState
     sizer: Sizer
-    abilities: Abilities
+    abilities: Capabilities
 
 
 def engines_to_try(request: FitRequest, *, gpu: bool) -> list[Engine]:
@@ -31,7 +31,7 @@ def engines_to_try(request: FitRequest, *, gpu: bool) -> list[Engine]:
     return [engine for engine in engines if engine in request.shapes]
 
 
-def _gpu_excess_bytes(ledger: Ledger, engine: Engine) -> int:
+def _gpu_excess_bytes(ledger: ClusterState, engine: Engine) -> int:
     """The most that a selftest found on any of the cluster's cards, as a launch has one size."""
     return max(
         [
@@ -45,8 +45,8 @@ def _gpu_excess_bytes(ledger: Ledger, engine: Engine) -> int:
     )
 
 
-class Job:
-    def __init__(self, ledger: Ledger, request: FitRequest, policy: FitPolicy) -> None:
+class PlanningJob:
+    def __init__(self, ledger: ClusterState, request: FitRequest, policy: FitPolicy) -> None:
         self.ledger = ledger
         self.request = request
         self.policy = policy
@@ -64,7 +64,7 @@ class Job:
         self._request_s: dict[tuple[Engine, Frame, Machine], float] = {}
         self._fastest_s: dict[Engine, float] = {}
 
-    def _hosts(self, *, gpu: bool) -> list[Host]:
+    def _hosts(self, *, gpu: bool) -> list[NodeEngine]:
         frame = ONE_GPU if gpu else ON_CPU
         sizers = [self.sizers[engine] for engine in engines_to_try(self.request, gpu=gpu)]
         sizers = [
@@ -77,11 +77,11 @@ class Job:
             for sizer in sizers if books.gpus or not gpu else ():
                 abilities = books.node.engines.get(sizer.engine)
                 if abilities and (abilities.gpu if gpu else abilities.cpu):
-                    hosts.append(Host(books, sizer, abilities))
+                    hosts.append(NodeEngine(books, sizer, abilities))
                     break
         return hosts
 
-    def has_files(self, books: Books) -> bool:
+    def has_files(self, books: NodeState) -> bool:
         return self.request.nodes is None or books.node.name in self.request.nodes
 
     def request_s(self, sizer: Sizer, frame: Frame, machine: Machine) -> float:

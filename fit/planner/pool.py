@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fit.engines import preferred_engines
 from fit.launch import Frame
-from fit.planner.site import Fitting, Rooms, Site
+from fit.planner.device_set import DeviceSet, Fitting, Rooms
 from fit.planner.sizing import sizer_for
 from fit.request import FitRequest
 
@@ -22,7 +22,7 @@ def whole_gpu_bytes(model: FitRequest) -> int:
     return max((shape.weight_bytes for shape in model.shapes.values()), default=0)
 
 
-def with_larger_pool(site: Site, lean: Fitting, rooms: Rooms, request: FitRequest) -> Fitting:
+def with_larger_pool(site: DeviceSet, lean: Fitting, rooms: Rooms, request: FitRequest) -> Fitting:
     """The largest that the room allows.
 
     Room that no other model could want is used at once on a GPU. In RAM, where clearing a pool

@@ -8,13 +8,13 @@ from typing import Any
 
 from fit.engines import preferred_engines
 from fit.plan import Obstacle, Refusal, RefusalKind, ShapeKind, Shortfall, Suggestion
-from fit.planner import prospects
-from fit.planner.job import ON_CPU, ONE_GPU, Job, engines_to_try
-from fit.planner.ledger import BARE, EMPTIED, EVICTING, Holder
+from fit.planner import candidates as prospects
+from fit.planner.device_set import DeviceSet, Rooms
+from fit.planner.job import ON_CPU, ONE_GPU, PlanningJob, engines_to_try
 from fit.planner.search import Offer, Start, fits, search
-from fit.planner.site import Rooms, Site
 from fit.planner.sizing import CONTEXT_STEP
-from fit.planner.victims import Clearing, Need
+from fit.planner.state import BARE, EMPTIED, EVICTING, ResidentCost
+from fit.planner.victims import Clearing, MemoryNeed
 
 CANDIDATES_SHOWN = 6
 NODES_FOR_A_SUGGESTION = 2
@@ -22,14 +22,14 @@ LEAST_USEFUL_CONTEXT = 2 * CONTEXT_STEP
 _WHOLE = (prospects.on_one_gpu, prospects.on_several_gpus, prospects.on_cpu)
 
 
-def wait_for(job: Job, offer: Offer) -> Refusal:
+def wait_for(job: PlanningJob, offer: Offer) -> Refusal:
     """`offer` needs residents that are protected for the moment. The room is what the rest give."""
     others = Clearing(tuple([move for move in offer.clearing.moves if not move.holder.hold]))
     rooms = others.rooms([account for need in offer.needs for account in need.accounts])
     return replace(_blocked(job, [_miss(offer, rooms)], _blockers(offer)), transient=True)
 
 
-def refuse(job: Job) -> Refusal:
+def refuse(job: PlanningJob) -> Refusal:
     hosts = job.gpu_hosts + job.cpu_hosts
     unusable = _unusable_gpus(job)
     if unusable or not any(job.has_files(host.books) for host in hosts):
@@ -59,7 +59,7 @@ def refuse(job: Job) -> Refusal:
     return replace(refusal, suggestion=_suggest(job))
 
 
-def _blockers(offer: Offer) -> list[Holder]:
+def _blockers(offer: Offer) -> list[ResidentCost]:
     return [move.holder for move in offer.clearing.moves if move.holder.hold]
 
 
@@ -70,13 +70,15 @@ def _miss(offer: Offer, rooms: Rooms) -> Shortfall:
     return _tightest("wake", offer.action.resident.placement.launch.context, offer.needs, rooms)
 
 
-def _blocked(job: Job, candidates: Sequence[Shortfall], blockers: Sequence[Holder]) -> Refusal:
+def _blocked(
+    job: PlanningJob, candidates: Sequence[Shortfall], blockers: Sequence[ResidentCost]
+) -> Refusal:
     holds = dict(sorted({(holder.model, holder.hold) for holder in blockers if holder.hold}))
     refusal = _short(job, "blocked", candidates)
     return replace(refusal, blockers=tuple(holds), holds=tuple(holds.values()))
 
 
-def _short(job: Job, kind: RefusalKind, candidates: Sequence[Shortfall]) -> Refusal:
+def _short(job: PlanningJob, kind: RefusalKind, candidates: Sequence[Shortfall]) -> Refusal:
     return Refusal(
         model=job.request.model,
         kind=kind,
@@ -86,8 +88,10 @@ def _short(job: Job, kind: RefusalKind, candidates: Sequence[Shortfall]) -> Refu
     )
 
 
-def _tightest(kind: ShapeKind, context: int, needs: Sequence[Need], rooms: Rooms) -> Shortfall:
-    def room_bytes(need: Need) -> int:
+def _tightest(
+    kind: ShapeKind, context: int, needs: Sequence[MemoryNeed], rooms: Rooms
+) -> Shortfall:
+    def room_bytes(need: MemoryNeed) -> int:
         return sum([max(0, rooms[account]) for account in need.accounts])
 
     need = max(needs, key=lambda need: need.size_bytes - room_bytes(need))
@@ -100,7 +104,7 @@ def _tightest(kind: ShapeKind, context: int, needs: Sequence[Need], rooms: Rooms
     )
 
 
-def _shortfalls(job: Job, outlook: int) -> list[Shortfall]:
+def _shortfalls(job: PlanningJob, outlook: int) -> list[Shortfall]:
     """The closest miss of a whole launch comes first, then the closest of each other shape."""
     misses = []
     for site in _widest_sites(job, outlook):
@@ -115,7 +119,7 @@ def _shortfalls(job: Job, outlook: int) -> list[Shortfall]:
         if miss.need_bytes <= miss.room_bytes and len(job.request.rules.gpus) > 1:
             # Each of the GPUs that the rules name must take a share, and one has no room for any.
             needs = zip(site.devices, site.even(grade).device_bytes, strict=True)
-            shares = [Need((device.account,), size) for device, size in needs]
+            shares = [MemoryNeed((device.account,), size) for device, size in needs]
             miss = _tightest(site.kind, miss.context, shares, rooms)
         misses.append((site.offload is not None, miss))
     misses.sort(key=lambda m: (m[0], (m[1].need_bytes <= m[1].room_bytes), _gap(m[1])))
@@ -128,7 +132,7 @@ def _gap(miss: Shortfall) -> int:
     return miss.need_bytes - miss.room_bytes
 
 
-def _widest_sites(job: Job, outlook: int) -> Iterator[Site]:
+def _widest_sites(job: PlanningJob, outlook: int) -> Iterator[DeviceSet]:
     """Each shape's best chance on the nodes with the most room."""
     gpu_hosts = [host for host in job.gpu_hosts if job.has_files(host.books)]
     gpu_hosts.sort(key=lambda host: -sum([max(0, a.rooms[outlook]) for a, _ in host.books.gpus]))
@@ -138,21 +142,21 @@ def _widest_sites(job: Job, outlook: int) -> Iterator[Site]:
         if len(job.request.rules.gpus) > 1:
             devices = host.books.gpus
         else:
-            yield Site(host.sizer, [host.books], [roomiest], ONE_GPU)
+            yield DeviceSet(host.sizer, [host.books], [roomiest], ONE_GPU)
         for frame in prospects.frames(host.sizer, len(devices))[-1:] if devices[1:] else ():
-            yield Site(host.sizer, [host.books], devices, frame)
+            yield DeviceSet(host.sizer, [host.books], devices, frame)
         if job.request.rules.offload != "never" and prospects.can_offload(host):
             yield from list(prospects.offload_sites(host, devices))[:1]
     cpu_hosts = [host for host in job.cpu_hosts if job.has_files(host.books)]
     cpu_hosts.sort(key=lambda host: -host.books.ram.rooms[outlook])
     for host in cpu_hosts[:CANDIDATES_SHOWN]:
-        yield Site(host.sizer, [host.books], [], ON_CPU)
+        yield DeviceSet(host.sizer, [host.books], [], ON_CPU)
     for family in (prospects.across_gpu_nodes, prospects.across_cpu_nodes):
         for prospect in list(family(job, outlook))[-1:]:
             yield from list(prospect.sites())[-1:]
 
 
-def _unread_nodes(job: Job) -> list[str]:
+def _unread_nodes(job: PlanningJob) -> list[str]:
     """The nodes with a failed probe, unless the model is too large even for bare hardware."""
     unread = {
         account: None
@@ -166,14 +170,14 @@ def _unread_nodes(job: Job) -> list[str]:
     return []
 
 
-def _fits_bare(job: Job) -> bool:
+def _fits_bare(job: PlanningJob) -> bool:
     families = [*_WHOLE, prospects.across_gpu_nodes, prospects.across_cpu_nodes]
     if job.request.rules.offload != "never":
         families.append(prospects.offloaded)
     return fits(job, BARE, *families)
 
 
-def _unusable_gpus(job: Job) -> tuple[Obstacle, str] | None:
+def _unusable_gpus(job: PlanningJob) -> tuple[Obstacle, str] | None:
     """Why the GPUs that the rules name could not run the model even if they were empty."""
     named = list(job.request.rules.gpus)
     if not (named and job.ledger.books):
@@ -190,7 +194,7 @@ def _unusable_gpus(job: Job) -> tuple[Obstacle, str] | None:
     return None
 
 
-def _obstacle(job: Job) -> tuple[Obstacle, str]:
+def _obstacle(job: PlanningJob) -> tuple[Obstacle, str]:
     request, nodes = job.request, [books.node for books in job.ledger.books]
     if not nodes:
         return "no_nodes", ""
@@ -215,16 +219,18 @@ def _obstacle(job: Job) -> tuple[Obstacle, str]:
     return "cpu_only_build" if job.wants_gpu else "gpu_only_build", " and ".join(able)
 
 
-def _suggest(job: Job) -> Suggestion | None:
+def _suggest(job: PlanningJob) -> Suggestion | None:
     """Changes are tried from the mildest to the most drastic."""
     whole_job, rules = job, job.request.rules
     request = replace(job.request, nodes=_roomiest_nodes(job))
-    job = Job(job.ledger, request, job.policy)
+    job = PlanningJob(job.ledger, request, job.policy)
 
-    def varied(**changes: Any) -> Job:
-        return Job(job.ledger, replace(request, rules=replace(rules, **changes)), job.policy)
+    def varied(**changes: Any) -> PlanningJob:
+        return PlanningJob(
+            job.ledger, replace(request, rules=replace(rules, **changes)), job.policy
+        )
 
-    def launched(other: Job) -> Start | None:
+    def launched(other: PlanningJob) -> Start | None:
         starts = [o.action for o in search(other, EVICTING) if isinstance(o.action, Start)]
         return max(starts, key=lambda start: start.fitting.sized.launch.context, default=None)
 
@@ -251,7 +257,9 @@ def _suggest(job: Job) -> Suggestion | None:
             share = sizer.description.gpu_share(sizer.shape, start.fitting.sized.launch)
             return Suggestion(key="min_gpu_share", value=floor(share * 100) / 100)
     if not (job.policy.split_across_nodes or rules.gpus) and len(job.ledger.books) > 1:
-        trusting = Job(job.ledger, whole_job.request, replace(job.policy, split_across_nodes=True))
+        trusting = PlanningJob(
+            job.ledger, whole_job.request, replace(job.policy, split_across_nodes=True)
+        )
         if launched(trusting):
             return Suggestion(key="policy.trusted_network", value="<your network>")
     if job.wants_gpu and not rules.gpus and fits(varied(device="any"), EVICTING, prospects.on_cpu):
@@ -259,7 +267,7 @@ def _suggest(job: Job) -> Suggestion | None:
     return None
 
 
-def _looser_layers(job: Job, varied: Callable[..., Job]) -> Suggestion | None:
+def _looser_layers(job: PlanningJob, varied: Callable[..., PlanningJob]) -> Suggestion | None:
     """The nearest `cpu_moe`, or else `gpu_layers`, to the one that the user fixed."""
     layers = max([sizer.shape.layers for sizer in job.sizers.values()])
     rules = job.request.rules
@@ -277,7 +285,7 @@ def _looser_layers(job: Job, varied: Callable[..., Job]) -> Suggestion | None:
     return None
 
 
-def _roomiest_nodes(job: Job) -> frozenset[str]:
+def _roomiest_nodes(job: PlanningJob) -> frozenset[str]:
     """Where a changed setting stands the best chance: by one GPU, by all of them, and by RAM."""
     rooms = {}
     for books in job.ledger.books:
@@ -293,13 +301,13 @@ def _roomiest_nodes(job: Job) -> frozenset[str]:
     )
 
 
-def _context_with_offload(job: Job, least: int) -> int | None:
+def _context_with_offload(job: PlanningJob, least: int) -> int | None:
     """Halving, because a long context's KV cache can crowd out the least share of weights."""
     request = job.request
     context = least // 2 // CONTEXT_STEP * CONTEXT_STEP
     while context >= max(4 * LEAST_USEFUL_CONTEXT, request.min_context):
         rules = replace(request.rules, context_min=context, context_max=context)
-        if search(Job(job.ledger, replace(request, rules=rules), job.policy), EVICTING):
+        if search(PlanningJob(job.ledger, replace(request, rules=rules), job.policy), EVICTING):
             return context
         context = context // 2 // CONTEXT_STEP * CONTEXT_STEP
     return None

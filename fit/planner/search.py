@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from fit.launch import Launch
 from fit.plan import Cost, Placement
-from fit.planner import prospects
+from fit.planner import candidates
+from fit.planner.candidates import Family
 from fit.planner.costs import MOVE_RESTARTS, bystanders_s, typical_request_s
-from fit.planner.job import Job
-from fit.planner.ledger import BARE, BARE_BUT_FIXED, EMPTIED, NOW, PATIENT, Account, Holder
-from fit.planner.prospects import Family
-from fit.planner.site import Fitting, Rooms, Site
+from fit.planner.device_set import DeviceSet, Fitting, Rooms
+from fit.planner.job import PlanningJob
 from fit.planner.sizing import Sizer
-from fit.planner.victims import Clearing, Need, cheapest_first, clear, narrow
+from fit.planner.state import BARE, BARE_BUT_FIXED, EMPTIED, NOW, PATIENT, PoolState, ResidentCost
+from fit.planner.victims import Clearing, MemoryNeed, cheapest_first, clear, narrow
 from fit.speed import Machine, machine_of
 
 DEVICES_PRICED = 8
@@ -24,7 +24,7 @@ OFFLOAD_VICTIMS_TRIED = 3
 
 
 class Start(NamedTuple):
-    site: Site
+    site: DeviceSet
     fitting: Fitting
 
 
@@ -32,17 +32,17 @@ class Offer(NamedTuple):
     cost: Cost
     total_s: float
     clearing: Clearing
-    action: Start | Holder
+    action: Start | ResidentCost
     """A new instance, or the parked one to wake."""
-    needs: Sequence[Need]
+    needs: Sequence[MemoryNeed]
 
 
-def search(job: Job, outlook: int) -> list[Offer]:
+def search(job: PlanningJob, outlook: int) -> list[Offer]:
     """The offers whose victims are gone in `outlook`, cheapest first."""
     return _Search(job, outlook).run()
 
 
-def fits(job: Job, outlook: int, *families: Family) -> bool:
+def fits(job: PlanningJob, outlook: int, *families: Family) -> bool:
     return any(
         site.best(site.rooms(outlook))
         for family in families
@@ -52,13 +52,13 @@ def fits(job: Job, outlook: int, *families: Family) -> bool:
 
 
 class _Search:
-    def __init__(self, job: Job, outlook: int) -> None:
+    def __init__(self, job: PlanningJob, outlook: int) -> None:
         self._job = job
         self._outlook = outlook
         self._offers: list[Offer] = []
         self._best_s = inf
         self._move_s = 0.0
-        self._site_costs: dict[Site, tuple[float, float, float]] = {}
+        self._site_costs: dict[DeviceSet, tuple[float, float, float]] = {}
         yielding = job.ledger.yielding.values()
         self._yielded_s = sum([holder.stop_s for holder in yielding])
         self._yielding_s = max([holder.resident.drain_s for holder in yielding], default=0.0)
@@ -71,21 +71,21 @@ class _Search:
                 if self._wake_will_do(holder.resident.placement):
                     return self._sorted_offers()
         if job.gpu_hosts:
-            whole = (prospects.on_one_gpu, prospects.on_several_gpus)
+            whole = (candidates.on_one_gpu, candidates.on_several_gpus)
             found = self._follow(whole[0], DEVICES_PRICED)
             one_will_do = self._one_gpu_will_do(found)
             if self._may_improve() and not one_will_do:
-                found |= self._follow(prospects.on_spare_gpus if found else whole[1], NODES_PRICED)
+                found |= self._follow(candidates.on_spare_gpus if found else whole[1], NODES_PRICED)
             too_large = not found and self._never_whole(*whole)
             offload = job.request.rules.offload
             if (offload == "eager" and self._may_improve()) or (offload == "auto" and too_large):
-                self._follow(prospects.offloaded, NODES_PRICED)
+                self._follow(candidates.offloaded, NODES_PRICED)
             if too_large:
-                self._follow(prospects.across_gpu_nodes, NODES_PRICED)
+                self._follow(candidates.across_gpu_nodes, NODES_PRICED)
         if job.cpu_hosts:
-            found = self._follow(prospects.on_cpu, DEVICES_PRICED)
-            if not found and job.policy.split_across_nodes and self._never_whole(prospects.on_cpu):
-                self._follow(prospects.across_cpu_nodes, NODES_PRICED)
+            found = self._follow(candidates.on_cpu, DEVICES_PRICED)
+            if not found and job.policy.split_across_nodes and self._never_whole(candidates.on_cpu):
+                self._follow(candidates.across_cpu_nodes, NODES_PRICED)
         return self._sorted_offers()
 
     def _sorted_offers(self) -> list[Offer]:
@@ -106,10 +106,10 @@ class _Search:
         job = self._job
         outlook = PATIENT if job.request.may_evict else EMPTIED
         if job.request.crowded:
-            return found or fits(job, outlook, prospects.on_one_gpu)
+            return found or fits(job, outlook, candidates.on_one_gpu)
         return any(
             site.first_grade(site.rooms(outlook)) == 0
-            for prospect in prospects.on_one_gpu(job, outlook)
+            for prospect in candidates.on_one_gpu(job, outlook)
             for site in prospect.sites()
         )
 
@@ -139,7 +139,7 @@ class _Search:
                 break
         return found > 0
 
-    def _price(self, site: Site) -> bool:
+    def _price(self, site: DeviceSet) -> bool:
         reach = site.rooms(self._outlook)
         top = site.first_grade(reach)
         if top == site.grades:
@@ -157,12 +157,12 @@ class _Search:
                     return True
         return bool(tried) or (self._best_s < inf and site.best(reach, top) is not None)
 
-    def _cutoff_s(self, site: Site) -> float:
+    def _cutoff_s(self, site: DeviceSet) -> float:
         """The first few single sites are priced whatever they cost, to show as runners-up."""
         cheap = site.frame.stages <= 1 and len(self._offers) <= self._job.request.runners_up
         return inf if cheap else self._best_s
 
-    def _targets(self, site: Site, top: int, reach: Rooms) -> list[int]:
+    def _targets(self, site: DeviceSet, top: int, reach: Rooms) -> list[int]:
         """The grades to clear room for, best first: all that is within reach, down to the least."""
         if site.offload is None:
             return sorted({top, site.grades - 1})
@@ -178,7 +178,7 @@ class _Search:
         return sorted({min(grade, last) for grade in grades if last >= top})
 
     def _fittings(
-        self, site: Site, grade: int, floor_s: float
+        self, site: DeviceSet, grade: int, floor_s: float
     ) -> Iterator[tuple[Fitting, Clearing]]:
         """The cheapest victims for a grade, and the best launch in the room that they leave."""
         waiters, cutoff_s = self._job.prices.waiters, self._cutoff_s(site)
@@ -201,13 +201,13 @@ class _Search:
             yield from self._with_slack(site, grade, needs, self._cutoff_s(site) - floor_s)
 
     def _with_slack(
-        self, site: Site, grade: int, needs: list[Need], cutoff_s: float
+        self, site: DeviceSet, grade: int, needs: list[MemoryNeed], cutoff_s: float
     ) -> Iterator[tuple[Fitting, Clearing]]:
         """Pooled room that whole layers could not fill: ask for more, and at last for all."""
         outlook, waiters = self._outlook, self._job.prices.waiters
         devices, size = needs[0]
         slack = len(devices) * size // site.step(grade).layers
-        roomier = Need(devices, min(size + slack, needs[0].room_bytes(outlook)))
+        roomier = MemoryNeed(devices, min(size + slack, needs[0].room_bytes(outlook)))
         clearing = clear([roomier, *needs[1:]], outlook, waiters, cutoff_s)
         if clearing is None and cutoff_s < inf:
             return
@@ -219,7 +219,7 @@ class _Search:
             if fitting and (clearing := clear(fitting.needs(), outlook, waiters, cutoff_s)):
                 yield fitting, clearing
 
-    def _cost(self, site: Site, launch: Launch, clearing: Clearing) -> Cost:
+    def _cost(self, site: DeviceSet, launch: Launch, clearing: Clearing) -> Cost:
         sizer, prices = site.sizer, self._job.prices
         start_s = self._job.timers[sizer.engine].times(launch, len(site.hosts), site.speeds).start_s
         # Only an offload's speed depends on its grade.
@@ -238,7 +238,7 @@ class _Search:
             victims_s=clearing.victims_s + self._yielded_s + others_s,
         )
 
-    def _site_cost(self, site: Site, launch: Launch) -> tuple[float, float, float]:
+    def _site_cost(self, site: DeviceSet, launch: Launch) -> tuple[float, float, float]:
         """The fetch, the wait for whatever is under way on the devices, and the slowdown."""
         sizer, prices = site.sizer, self._job.prices
         accounts = [device.account for device in site.devices] or [site.hosts[0].ram]
@@ -253,7 +253,7 @@ class _Search:
         )
 
     def _slowdown_s(
-        self, sizer: Sizer, launch: Launch, machine: Machine, accounts: Sequence[Account]
+        self, sizer: Sizer, launch: Launch, machine: Machine, accounts: Sequence[PoolState]
     ) -> float:
         return self._job.prices.slowdown_s(
             typical_request_s(sizer.shape, launch, machine),
@@ -262,7 +262,7 @@ class _Search:
             max([account.replicas for account in accounts]),
         )
 
-    def _wake(self, holder: Holder) -> None:
+    def _wake(self, holder: ResidentCost) -> None:
         job, prices = self._job, self._job.prices
         placement = holder.resident.placement
         launch, part = placement.launch, placement.parts[0]
@@ -280,7 +280,9 @@ class _Search:
             more = part.claims.get(key, 0) - holder.frees.get(account, 0)
             if more > 0 and not account.known:
                 return
-            needs.append(Need((account,), account.yielded + (more if more > 0 else min(0, room))))
+            needs.append(
+                MemoryNeed((account,), account.yielded + (more if more > 0 else min(0, room)))
+            )
         if (clearing := clear(needs, self._outlook, prices.waiters)) is None:
             return
         devices = [device for device in books.gpus if device.gpu and device.gpu.key in part.gpus]
@@ -296,7 +298,11 @@ class _Search:
         self._offer(cost, clearing, holder, needs)
 
     def _offer(
-        self, cost: Cost, clearing: Clearing, action: Start | Holder, needs: Sequence[Need]
+        self,
+        cost: Cost,
+        clearing: Clearing,
+        action: Start | ResidentCost,
+        needs: Sequence[MemoryNeed],
     ) -> None:
         self._offers.append(Offer(cost, cost.total_s, clearing, action, needs))
         self._best_s = min(self._best_s, cost.total_s)

@@ -6,17 +6,17 @@ from operator import add, attrgetter, le, sub
 from typing import NamedTuple
 
 from fit.plan import Tier
-from fit.planner.ledger import NOW, Account, Holder
+from fit.planner.state import NOW, PoolState, ResidentCost
 
 POOLED_SEARCH_STEPS = 30
 SEARCH_STEPS = 300
 """Where a search settles for the best set so far. Its first set is the greedy one."""
 
 
-class Need(NamedTuple):
+class MemoryNeed(NamedTuple):
     """Bytes wanted from some accounts taken together."""
 
-    accounts: tuple[Account, ...]
+    accounts: tuple[PoolState, ...]
     size_bytes: int
 
     def room_bytes(self, outlook: int) -> int:
@@ -27,10 +27,10 @@ class Need(NamedTuple):
 
 
 class Move(NamedTuple):
-    holder: Holder
+    holder: ResidentCost
     tier: Tier | None
     """None if it is stopped."""
-    frees: dict[Account, int]
+    frees: dict[PoolState, int]
     gains: tuple[int, ...]
     """`frees`, added up for each need."""
     cost_s: float
@@ -44,7 +44,7 @@ class Clearing(NamedTuple):
     drain_s: float = 0.0
     """Over all waiters. Victims drain side by side and park one after another."""
 
-    def rooms(self, accounts: Iterable[Account]) -> dict[Account, int]:
+    def rooms(self, accounts: Iterable[PoolState]) -> dict[PoolState, int]:
         rooms = {account: account.rooms[NOW] for account in accounts}
         for move in self.moves:
             for account, size in move.frees.items():
@@ -54,7 +54,7 @@ class Clearing(NamedTuple):
 
 
 def clear(
-    needs: Sequence[Need], outlook: int, waiters: int, cutoff_s: float = inf
+    needs: Sequence[MemoryNeed], outlook: int, waiters: int, cutoff_s: float = inf
 ) -> Clearing | None:
     """None if the needs cannot be met for less than `cutoff_s`. No victim in it can be spared.
 
@@ -69,7 +69,7 @@ def clear(
     return None if moves is None else _clearing(moves, deficits, waiters)
 
 
-def narrow(clearing: Clearing, needs: Sequence[Need], waiters: int) -> Clearing:
+def narrow(clearing: Clearing, needs: Sequence[MemoryNeed], waiters: int) -> Clearing:
     """A clearing that meets `needs`, less the victims that they can do without."""
     moves = [move._replace(gains=_gains(move.frees, needs)) for move in clearing.moves]
     deficits = tuple([need.size_bytes - need.room_bytes(NOW) for need in needs])
@@ -84,7 +84,7 @@ def _clearing(moves: list[Move], deficits: tuple[int, ...], waiters: int) -> Cle
     return Clearing(tuple(moves), victims_s, drain_s)
 
 
-def rough_cost_s(accounts: Sequence[Account], short_bytes: int, outlook: int) -> float:
+def rough_cost_s(accounts: Sequence[PoolState], short_bytes: int, outlook: int) -> float:
     """About what it costs to free so much: the better of one large victim and the greedy set."""
     if short_bytes <= 0:
         return 0.0
@@ -108,10 +108,10 @@ def rough_cost_s(accounts: Sequence[Account], short_bytes: int, outlook: int) ->
     return alone_s
 
 
-def cheapest_first(accounts: Sequence[Account], outlook: int) -> list[Holder]:
+def cheapest_first(accounts: Sequence[PoolState], outlook: int) -> list[ResidentCost]:
     """The holders that are gone in `outlook`, by their cost for each byte on these accounts."""
 
-    def cost_s(holder: Holder) -> float:
+    def cost_s(holder: ResidentCost) -> float:
         size = sum([holder.frees.get(account, 0) for account in accounts])
         return holder.rough_s / (size + 1)
 
@@ -120,7 +120,7 @@ def cheapest_first(accounts: Sequence[Account], outlook: int) -> list[Holder]:
 
 
 def _choices(
-    needs: Sequence[Need], deficits: Sequence[int], outlook: int, waiters: int
+    needs: Sequence[MemoryNeed], deficits: Sequence[int], outlook: int, waiters: int
 ) -> list[list[Move]]:
     """Each useful holder's moves, cheapest first and stopping last. The best value leads."""
     holders = {
@@ -159,7 +159,7 @@ def _choices(
     return choices
 
 
-def _gains(frees: dict[Account, int], needs: Sequence[Need]) -> tuple[int, ...]:
+def _gains(frees: dict[PoolState, int], needs: Sequence[MemoryNeed]) -> tuple[int, ...]:
     gains = [0] * len(needs)
     for account, size in frees.items():
         for index, need in enumerate(needs):
@@ -168,7 +168,9 @@ def _gains(frees: dict[Account, int], needs: Sequence[Need]) -> tuple[int, ...]:
     return tuple(gains)
 
 
-def _moves(holder: Holder, needs: Sequence[Need], outlook: int, waiters: int) -> list[Move]:
+def _moves(
+    holder: ResidentCost, needs: Sequence[MemoryNeed], outlook: int, waiters: int
+) -> list[Move]:
     drain_s = waiters * holder.wait_s(outlook)
     moves = []
     for cost_s, tier in holder.parkings:

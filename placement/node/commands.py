@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fit.plan import Placement
-from placement.orders import Inspect, Prefetch
-from placement.reports import NodeReport
+from placement.protocol.orders import Inspect, Prefetch
+from placement.protocol.reports import NodeReport
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from placement.catalogue import Catalogue
-from placement.failures import Failure
-from placement.orders import Order
+from placement.config.catalogue import Catalogue
 from placement.probes.sample import Sample
-from placement.reports import Pause
+from placement.protocol.failures import Failure
+from placement.protocol.orders import Order
+from placement.protocol.reports import Pause
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Ticked:
+class NodeTicked:
     sample: Sample
 
 
@@ -20,7 +20,7 @@ class ReportAsked:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class CatalogueChanged:
+class CatalogueReceived:
     catalogue: Catalogue
 
 
@@ -150,9 +150,9 @@ class RequestEnded:
 
 
 NodeEvent = (
-    Ticked
+    NodeTicked
     | ReportAsked
-    | CatalogueChanged
+    | CatalogueReceived
     | OrderReceived
     | EngineSpawned
     | EngineReadied

@@ -8,9 +8,9 @@ from fit.launch import Measured
 from fit.snapshot import RAM
 from fit.units import MiB
 from placement.node.admission import Admission
-from placement.orders import Start
 from placement.probes.sample import Sample
-from placement.reports import Activity, InstanceReport, Pause, Phase
+from placement.protocol.orders import Start
+from placement.protocol.reports import Activity, InstanceReport, Pause, Phase
 
 BLOAT_FACTOR = 1.25
 BLOAT_SLACK_BYTES = 64 * MiB

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 from fit.plan import Victim
 from fit.units import format_size
-from placement.failures import Cause, Failure
 from placement.node import commands as do
 from placement.node.instance import Instance, larger
-from placement.node.memory import Memory
-from placement.reports import (
+from placement.node.memory import NodeMemory
+from placement.protocol.failures import Cause, Failure
+from placement.protocol.reports import (
     DRAINING,
     GOING,
     QUEUED,
@@ -26,7 +26,7 @@ FREEING = GOING | TO_PARK
 
 
 class Lifecycle:
-    def __init__(self, memory: Memory, instances: dict[str, Instance]) -> None:
+    def __init__(self, memory: NodeMemory, instances: dict[str, Instance]) -> None:
         self.memory = memory
         self.instances = instances
         self.endings: deque[Ending] = deque(maxlen=16)

@@ -8,18 +8,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fit.launch import Engine
-from fit.snapshot import Abilities
-from placement import orders
-from placement.catalogue import Catalogue, Policy
+from fit.snapshot import Capabilities
+from placement.config.catalogue import Catalogue, Policy
 from placement.node import commands as do
 from placement.node import events as on
 from placement.node import watchdog
 from placement.node.instance import Instance
 from placement.node.lifecycle import Lifecycle
-from placement.node.memory import Memory
+from placement.node.memory import NodeMemory
 from placement.node.pool import Ticket
 from placement.probes.sample import Sample
-from placement.reports import (
+from placement.protocol import orders
+from placement.protocol.reports import (
     DRAINING,
     LOADING,
     QUEUED,
@@ -40,7 +40,7 @@ class Node:
         self,
         name: str,
         boot: int,
-        engines: Mapping[Engine, Abilities],
+        engines: Mapping[Engine, Capabilities],
         policy: Policy,
         sample: Sample,
     ) -> None:
@@ -49,7 +49,7 @@ class Node:
         self.engines = engines
         self.policy = policy
         self.instances: dict[str, Instance] = {}
-        self.memory = Memory(sample, self.instances.values(), policy.fit)
+        self.memory = NodeMemory(sample, self.instances.values(), policy.fit)
         self._life = Lifecycle(self.memory, self.instances)
         self._epoch = 0
         self._acknowledged = 0
@@ -76,9 +76,9 @@ class Node:
                 return False
             case on.ReportAsked():
                 pass
-            case on.CatalogueChanged():
+            case on.CatalogueReceived():
                 self._adopt(event.catalogue)
-            case on.Ticked():
+            case on.NodeTicked():
                 self.memory.observe(event.sample)
                 watchdog.expire(self._life, self.policy, self.tick_s)
                 watchdog.shed(self._life)

@@ -8,12 +8,12 @@ from fit.snapshot import RAM, Pool
 from fit.units import format_size
 from placement.node.instance import Instance
 from placement.probes.sample import Sample
-from placement.reports import AT_REST, LOADING, QUEUED, Phase
+from placement.protocol.reports import AT_REST, LOADING, QUEUED, Phase
 
 CHANGING_GPU = LOADING | {Phase.PARKING}
 
 
-class Memory:
+class NodeMemory:
     def __init__(self, sample: Sample, instances: Collection[Instance], policy: FitPolicy) -> None:
         """`instances` is a live view of the node's."""
         self.sample = sample

@@ -1,12 +1,12 @@
 """What each tick checks: every passing state's deadline, and memory that is running out."""
 
 from fit.units import format_duration
-from placement.catalogue import Policy
-from placement.failures import Cause, Failure
+from placement.config.catalogue import Policy
 from placement.node import commands as do
 from placement.node.lifecycle import RELEASE_POLL_S, Lifecycle
 from placement.node.memory import CHANGING_GPU
-from placement.reports import (
+from placement.protocol.failures import Cause, Failure
+from placement.protocol.reports import (
     DRAINING,
     QUEUED,
     STOPPED,

@@ -17,7 +17,7 @@ JETSON = "jetson"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Device:
+class NvidiaDevice:
     """A whole card, or one MIG instance of it."""
 
     uuid: str
@@ -32,13 +32,13 @@ class Device:
     compute_capability: tuple[int, int] | None = None
 
 
-def open_card(nvml: Any, index: int) -> list[Device]:
+def open_card(nvml: Any, index: int) -> list[NvidiaDevice]:
     """The card, or its instances if MIG is on. Raises `NVMLError`."""
     handle = nvml.nvmlDeviceGetHandleByIndex(index)
     uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
     capability = _compute_capability(nvml, handle)
     if not _mig_enabled(nvml, handle):
-        card = Device(
+        card = NvidiaDevice(
             uuid=uuid,
             index=index,
             card_uuid=uuid,
@@ -54,7 +54,7 @@ def open_card(nvml: Any, index: int) -> list[Device]:
         with suppress(nvml.NVMLError_NotFound):  # The slots in use can have gaps.
             part = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
             instances.append(
-                Device(
+                NvidiaDevice(
                     uuid=nvml.nvmlDeviceGetUUID(part),
                     index=index,
                     card_uuid=uuid,
@@ -66,19 +66,19 @@ def open_card(nvml: Any, index: int) -> list[Device]:
     return instances or [unopened(index, f"{name} in MIG mode with no instance")]
 
 
-def unopened(index: int, name: str = "") -> Device:
+def unopened(index: int, name: str = "") -> NvidiaDevice:
     """Stands for a GPU that is there and cannot be read, so that the node stays a GPU node."""
-    return Device(uuid=f"unknown-{index}", index=index, name=name)
+    return NvidiaDevice(uuid=f"unknown-{index}", index=index, name=name)
 
 
-def visible(devices: Sequence[Device], setting: str | None) -> list[Device]:
+def visible(devices: Sequence[NvidiaDevice], setting: str | None) -> list[NvidiaDevice]:
     """Apply `CUDA_VISIBLE_DEVICES`, which NVML ignores. Numbers are those of `nvidia-smi`.
 
     As in CUDA, a UUID may be cut short, and the list ends at the first entry that names nothing.
     """
     if setting is None:
         return list(devices)
-    chosen: dict[str, Device] = {}
+    chosen: dict[str, NvidiaDevice] = {}
     for entry in (entry.strip() for entry in setting.split(",")):
         if entry.isdecimal():
             found = [device for device in devices if device.index == int(entry)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from fit.units import MiB
 from placement.probes import devices
-from placement.probes.devices import Device
+from placement.probes.devices import NvidiaDevice
 from placement.probes.family import group_of
 from placement.probes.kernel import read
 
@@ -18,7 +18,7 @@ _EMPTY_BYTES = 64 * MiB
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GpuReading:
-    device: Device
+    device: NvidiaDevice
     total_bytes: int = 0
     free_bytes: int | None = None
     by_pid: dict[int, int] = field(default_factory=dict)
@@ -32,8 +32,8 @@ class Gpus:
         self._nvml: Any = import_module("pynvml")  # 50 ms, which most commands need not pay.
         self._setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._initialised = False
-        self._found: list[Device] = []
-        self._visible: list[Device] = []
+        self._found: list[NvidiaDevice] = []
+        self._visible: list[NvidiaDevice] = []
         self._total_bytes: dict[str, int] = {}
         self.cuda_version: tuple[int, int] | None = None
         self.error = ""
@@ -66,7 +66,7 @@ class Gpus:
         if all(device.handle is not None for device in self._visible):
             self.error = ""  # Whatever failed is hidden from us, or `_read` meets it again.
 
-    def _open(self, index: int) -> list[Device]:
+    def _open(self, index: int) -> list[NvidiaDevice]:
         try:
             opened = devices.open_card(self._nvml, index)
         except self._nvml.NVMLError_NoPermission:
@@ -78,9 +78,11 @@ class Gpus:
             self.error = f"GPU {index} is an {opened[0].name}"
         return opened
 
-    def _without_nvml(self, error: Exception) -> list[Device]:
+    def _without_nvml(self, error: Exception) -> list[NvidiaDevice]:
         if devices.is_jetson(self._root):
-            return [Device(uuid=devices.JETSON, index=0, name="NVIDIA Jetson", integrated=True)]
+            return [
+                NvidiaDevice(uuid=devices.JETSON, index=0, name="NVIDIA Jetson", integrated=True)
+            ]
         if isinstance(error, self._nvml.NVMLError_LibraryNotFound):
             present = devices.has_device_files(self._root)
         elif isinstance(error, self._nvml.NVMLError_DriverNotLoaded):
@@ -91,7 +93,7 @@ class Gpus:
         first = (self._setting or "").split(",")[0].strip()
         return [devices.unopened(int(first) if first.isdecimal() else 0)] if present else []
 
-    def _read(self, device: Device) -> GpuReading:
+    def _read(self, device: NvidiaDevice) -> GpuReading:
         if device.handle is None:
             return GpuReading(device=device)
         # Processes first, so that what one takes between the two calls is not counted as room.
@@ -116,14 +118,14 @@ class Gpus:
             complete=complete or memory.used < _EMPTY_BYTES,
         )
 
-    def _memory(self, device: Device) -> Any:
+    def _memory(self, device: NvidiaDevice) -> Any:
         nvml = self._nvml
         try:
             return nvml.nvmlDeviceGetMemoryInfo(device.handle, version=nvml.nvmlMemory_v2)
         except nvml.NVMLError:  # Older drivers and WSL have only v1.
             return nvml.nvmlDeviceGetMemoryInfo(device.handle)
 
-    def _processes(self, device: Device) -> dict[int, int]:
+    def _processes(self, device: NvidiaDevice) -> dict[int, int]:
         """In a container the list may be refused or empty, or hold the host's pids or no sizes."""
         try:
             listed = self._nvml.nvmlDeviceGetComputeRunningProcesses(device.handle)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fit.plan import Placement
-from placement.orders import Order
+from placement.protocol.orders import Order
 from placement.scheduler.events import WaiterId
 
 

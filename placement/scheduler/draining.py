@@ -4,20 +4,20 @@ from typing import Any
 
 from fit.explain import describe
 from fit.plan import Plan
-from placement.reports import COMING, InstanceReport, Phase
-from placement.scheduler.cluster import Cluster
+from placement.protocol.reports import COMING, InstanceReport, Phase
 from placement.scheduler.events import Drain
 from placement.scheduler.inspecting import fit_request, survey
-from placement.scheduler.model import Model
+from placement.scheduler.model import ModelState
 from placement.scheduler.placing import carry_out, find_plan
 from placement.scheduler.splits import align_parts
+from placement.scheduler.state import SchedulerState
 
 RETRY_S = 2.0
 IN_USE_S = 60.0
 """A model that has been idle for longer is moved only into room that nothing else holds."""
 
 
-def move_models(cluster: Cluster) -> set[str]:
+def move_models(cluster: SchedulerState) -> set[str]:
     """Called on each tick. Returns the models that are moving, which upkeep must leave alone."""
     names = {
         instance.placement.model
@@ -36,7 +36,7 @@ def move_models(cluster: Cluster) -> set[str]:
     return moving
 
 
-def describe_node(cluster: Cluster, node: str) -> dict[str, Any]:
+def describe_node(cluster: SchedulerState, node: str) -> dict[str, Any]:
     """What status says of a node beside its memory."""
     description = cluster.descriptions.get(node)
     held = {i.placement.model for i in cluster.nodes[node].report.instances}
@@ -52,11 +52,11 @@ def describe_node(cluster: Cluster, node: str) -> dict[str, Any]:
     }
 
 
-def _drains_of(cluster: Cluster, instance: InstanceReport) -> set[Drain]:
+def _drains_of(cluster: SchedulerState, instance: InstanceReport) -> set[Drain]:
     return {cluster.drains[p.node] for p in instance.placement.parts if p.node in cluster.drains}
 
 
-def _move(cluster: Cluster, model: Model, instance: InstanceReport) -> None:
+def _move(cluster: SchedulerState, model: ModelState, instance: InstanceReport) -> None:
     if instance.phase is Phase.PARKED:
         cluster.stop(instance, "its node is drained")
         return
@@ -77,7 +77,7 @@ def _move(cluster: Cluster, model: Model, instance: InstanceReport) -> None:
                 cluster.unmovable[model.name] = obstacle
 
 
-def _replace(cluster: Cluster, model: Model, instance: InstanceReport) -> str | None:
+def _replace(cluster: SchedulerState, model: ModelState, instance: InstanceReport) -> str | None:
     """Take the next step towards an instance on another node. Returns why there can be none."""
     if cluster.now < model.not_before and model.failure:
         return model.failure

@@ -2,18 +2,18 @@
 
 from fit.plan import Refusal
 from fit.snapshot import Snapshot
-from placement.catalogue import ModelSpec
-from placement.scheduler.cluster import Cluster
-from placement.scheduler.model import Model
+from placement.config.catalogue import ModelSpec
+from placement.scheduler.model import ModelState
+from placement.scheduler.state import SchedulerState
 
 AWAITED_NODE = "a node that is starting"
 
 
-def is_restricted(cluster: Cluster, model: Model) -> bool:
+def is_restricted(cluster: SchedulerState, model: ModelState) -> bool:
     return bool(cluster.drains or model.spec.nodes)
 
 
-def eligible(cluster: Cluster, model: Model, snapshot: Snapshot) -> Snapshot | Refusal:
+def eligible(cluster: SchedulerState, model: ModelState, snapshot: Snapshot) -> Snapshot | Refusal:
     """The part of the snapshot that the planner may use for this model."""
     if not is_restricted(cluster, model) or not snapshot.nodes:
         return snapshot
@@ -50,6 +50,6 @@ def unmatched(spec: ModelSpec) -> str:
     return f"no node has the labels that its `nodes` asks for ({', '.join(labels)})"
 
 
-def _has_labels(cluster: Cluster, model: Model, node: str) -> bool:
+def _has_labels(cluster: SchedulerState, model: ModelState, node: str) -> bool:
     description = cluster.descriptions.get(node)
     return model.spec.runs_on(description.labels if description else {})

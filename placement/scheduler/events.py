@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from placement.catalogue import Catalogue
-from placement.reports import NodeReport
-from placement.store.records import Inspection
+from placement.config.catalogue import Catalogue
+from placement.models.store.records import Inspection
+from placement.protocol.reports import NodeReport
 
 WaiterId = tuple[str, int]
 """The gateway, and its number for the request."""

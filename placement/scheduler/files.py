@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from math import inf
 
-from placement.store.records import Inspection
+from placement.models.store.records import Inspection
 
 _NODES_DESCRIBED = 3
 _ABSENT = re.compile(r"no such file or folder|^No engine can run")

@@ -8,10 +8,10 @@ from fit.engines import DESCRIPTIONS
 from fit.launch import Engine
 from fit.plan import Placement
 from fit.request import FitRequest
-from placement import orders
-from placement.scheduler.cluster import Cluster
-from placement.scheduler.model import Model
+from placement.protocol import orders
+from placement.scheduler.model import ModelState
 from placement.scheduler.pools import others_bytes
+from placement.scheduler.state import SchedulerState
 
 SURVEYED_NODES = 8
 SURVEYED_MODELS = 64
@@ -20,7 +20,7 @@ REASK_S = 2.0
 REREAD_S, REREAD_HUB_S = 10.0, 300.0
 
 
-def survey(cluster: Cluster, model: Model) -> bool:
+def survey(cluster: SchedulerState, model: ModelState) -> bool:
     """Ask some nodes that have not answered. False if there are none."""
     files = model.files
     unheard = (node for node in cluster.nodes if node not in files.answers)
@@ -30,7 +30,7 @@ def survey(cluster: Cluster, model: Model) -> bool:
     return bool(nodes)
 
 
-def forgive(cluster: Cluster, model: Model) -> None:
+def forgive(cluster: SchedulerState, model: ModelState) -> None:
     """Let the nodes that could not read the model try again, as its files may have come since."""
     files = model.files
     if files.warning and cluster.now - files.answered_at >= REREAD_S:
@@ -40,7 +40,7 @@ def forgive(cluster: Cluster, model: Model) -> None:
         files.forget(files.failures)
 
 
-def unread(cluster: Cluster) -> Iterator[str]:
+def unread(cluster: SchedulerState) -> Iterator[str]:
     """The models that no node has read, or that have a bad copy, once it is time to ask again."""
     for model in cluster.models.values():
         files = model.files
@@ -51,7 +51,7 @@ def unread(cluster: Cluster) -> Iterator[str]:
             yield model.name
 
 
-def fit_request(cluster: Cluster, model: Model, **changes: Any) -> FitRequest | None:
+def fit_request(cluster: SchedulerState, model: ModelState, **changes: Any) -> FitRequest | None:
     """None while no node has been able to read the model. `plan_on` adds the measurements."""
     files = model.files
     if (reading := files.reading) is None:
@@ -72,7 +72,7 @@ def fit_request(cluster: Cluster, model: Model, **changes: Any) -> FitRequest | 
     )
 
 
-def missing_files(cluster: Cluster, model: Model, placement: Placement) -> str | None:
+def missing_files(cluster: SchedulerState, model: ModelState, placement: Placement) -> str | None:
     """What a start must wait for, having asked for it; None if its nodes have the files."""
     files, engine = model.files, placement.launch.engine
     # Unless they are ranks, later parts get their weights from the first.
@@ -93,7 +93,7 @@ def missing_files(cluster: Cluster, model: Model, placement: Placement) -> str |
 
 
 def _ask(
-    cluster: Cluster, model: Model, nodes: Iterable[str], engine: Engine | None = None
+    cluster: SchedulerState, model: ModelState, nodes: Iterable[str], engine: Engine | None = None
 ) -> None:
     for node in nodes:
         asked_at = model.files.asked_at.get(node)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from fit.plan import Part
 from fit.snapshot import RAM, NodeView, Pool, Resident
 from fit.units import GiB, MiB
-from placement import orders
-from placement.catalogue import Policy
+from placement.config.catalogue import Policy
 from placement.node.instance import larger
-from placement.reports import (
+from placement.protocol import orders
+from placement.protocol.reports import (
     AT_REST,
     COMING,
     DRAINING,
@@ -23,9 +23,9 @@ from placement.reports import (
     NodeReport,
     Phase,
 )
-from placement.scheduler.model import Model
-from placement.scheduler.tactics import Tactics
+from placement.scheduler.model import ModelState
 from placement.scheduler.tiers import keeping_weights
+from placement.scheduler.tuning import Tuning
 
 ARRIVAL_S = 0.005
 """How long a waiter is expected to take to reach the instance that it was sent to."""
@@ -165,7 +165,7 @@ class Ledger:
         self._view = None
 
     def view(
-        self, now: float, models: Mapping[str, Model], policy: Policy, tactics: Tactics
+        self, now: float, models: Mapping[str, ModelState], policy: Policy, tuning: Tuning
     ) -> NodeView:
         """The node as it will be once all that is under way has ended, so no byte is spent twice.
 
@@ -174,7 +174,7 @@ class Ledger:
         if self._view is not None and now < self.view_expires_at:
             return self._view
         self.view_expires_at = inf
-        if tactics.shares_ram and now >= self._tiers_expire_at:
+        if tuning.shares_ram and now >= self._tiers_expire_at:
             self._keeping_weights = keeping_weights(self.report, models, policy.fit, now)
             self._tiers_expire_at = now + TIERS_REVIEW_S
         freed: dict[str, int] = {}
@@ -183,7 +183,7 @@ class Ledger:
         for instance in self.instances.values():
             model = models.get(instance.placement.model)
             gone = instance.phase in GOING or instance.id == self.ahead
-            resident = None if gone else self._resident(instance, model, now, policy, tactics)
+            resident = None if gone else self._resident(instance, model, now, policy, tuning)
             if resident and instance.phase in (Phase.START_QUEUED, Phase.STARTING):
                 for gpu in self._part(instance).gpus:
                     starting_s[gpu] = starting_s.get(gpu, 0.0) + self._left_s(instance, now)
@@ -222,15 +222,15 @@ class Ledger:
     def _resident(
         self,
         instance: InstanceReport,
-        model: Model | None,
+        model: ModelState | None,
         now: float,
         policy: Policy,
-        tactics: Tactics,
+        tuning: Tuning,
     ) -> Resident:
         phase, claims, placement = instance.phase, instance.claims, instance.placement
         protected_s, drain_s = 0.0, instance.drain_s
         parked = phase is Phase.PARKED or phase in TO_PARK
-        choosing = tactics.shares_ram and placement.other_tier and not parked
+        choosing = tuning.shares_ram and placement.other_tier and not parked
         if choosing and instance.id not in self._keeping_weights:
             placement = replace(placement.parked_as(drops_weights=True), other_tier=None)
         priority = model.spec.priority if model else 0
@@ -250,7 +250,7 @@ class Ledger:
             if instance.running:
                 parks = policy.parking and placement.parts[0].parked_claims is not None
                 swap_s = placement.park_s + placement.wake_s if parks else placement.start_s
-                turn_s = min(tactics.turn_per_swap * swap_s, policy.queue_timeout / 4)
+                turn_s = min(tuning.turn_per_swap * swap_s, policy.queue_timeout / 4)
                 turn_ends = self.reported_at - instance.phase_s + turn_s
                 until = max(until, turn_ends)
                 protected_s = max(protected_s, min(turn_ends - now, drain_s))

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from fit.planner.sizing import context_band
 from fit.snapshot import RAM
-from placement.reports import Phase
-from placement.scheduler.cluster import Cluster
-from placement.scheduler.model import Model
+from placement.models.store.records import ModelCard
+from placement.protocol.reports import Phase
+from placement.scheduler.model import ModelState
 from placement.scheduler.problems import problem_of
+from placement.scheduler.reconcile import idle_time_left_s
+from placement.scheduler.state import SchedulerState
 from placement.scheduler.status import state_of
-from placement.scheduler.upkeep import idle_time_left_s
-from placement.store.records import Card
 
 
 class Loaded(NamedTuple):
@@ -24,7 +24,7 @@ class Loaded(NamedTuple):
     expires_in_s: float
 
 
-class Listed(NamedTuple):
+class ListedModel(NamedTuple):
     state: str = "unknown"
     problem: str | None = None
     loaded: Loaded | None = None
@@ -38,25 +38,25 @@ class Listed(NamedTuple):
     width: int = 0
     weight_bytes: int = 0
     likeness: str = ""
-    card: Card = Card()
+    card: ModelCard = ModelCard()
     lora_faults: Mapping[str | None, str] = {}
 
-    def of_entry(self, variant: str | None) -> "Listed":
+    def of_entry(self, variant: str | None) -> "ListedModel":
         """As one of the entries that share the model's instances shows it; None for its own."""
         fault = self.lora_faults.get(variant)
         return self._replace(state="unavailable", problem=f"lora: {fault}") if fault else self
 
 
-def listed(cluster: Cluster, model: Model) -> Listed:
+def listed(cluster: SchedulerState, model: ModelState) -> ListedModel:
     problem, reading = problem_of(cluster, model), model.files.reading
     state = state_of(model)
     state = "unavailable" if problem and state == "unloaded" else state
     if reading is None:
-        return Listed(state, problem, _loaded(cluster, model))
+        return ListedModel(state, problem, _loaded(cluster, model))
     shape = next(iter(reading.shapes.values()))
     task = model.spec.task_for(shape)
     sees = any(each.projector for each in reading.shapes.values())
-    return Listed(
+    return ListedModel(
         state,
         problem,
         _loaded(cluster, model),
@@ -73,7 +73,7 @@ def listed(cluster: Cluster, model: Model) -> Listed:
     )
 
 
-def _loaded(cluster: Cluster, model: Model) -> Loaded | None:
+def _loaded(cluster: SchedulerState, model: ModelState) -> Loaded | None:
     ready = [instance for instance in model.instances() if instance.phase is Phase.READY]
     if not ready:
         return None

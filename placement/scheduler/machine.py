@@ -5,25 +5,25 @@ It stores nothing that it cannot learn again from the nodes, so a new one can ta
 
 from math import inf
 
-from placement import orders
-from placement.catalogue import Catalogue
-from placement.measurements import UNMEASURED, Measurements
-from placement.reports import InstanceReport, NodeReport
+from placement.config.catalogue import Catalogue
+from placement.protocol import orders
+from placement.protocol.reports import InstanceReport, NodeReport
+from placement.scheduler import autoscaling, draining, reconcile, scaling
 from placement.scheduler import commands as do
-from placement.scheduler import draining, growth, scaling, upkeep
 from placement.scheduler import events as on
-from placement.scheduler.cluster import Cluster
+from placement.scheduler.backoff import take_ending
 from placement.scheduler.inspecting import forgive, survey
 from placement.scheduler.ledger import Ledger
-from placement.scheduler.model import Model, Wait, revision_of
+from placement.scheduler.model import ModelState, Wait, revision_of
 from placement.scheduler.planning import setup_of
 from placement.scheduler.serving import serve_waiters
-from placement.scheduler.setbacks import take_ending
 from placement.scheduler.splits import align_parts
 from placement.scheduler.starting_ahead import note_request, start_ahead
-from placement.scheduler.tactics import Tactics
-from placement.scheduler.turns import pressure
+from placement.scheduler.state import SchedulerState
+from placement.scheduler.time_sharing import pressure
+from placement.scheduler.tuning import Tuning
 from placement.scheduler.waiters import Waiter
+from placement.storage.measurements import UNMEASURED, Measurements
 
 TICK_S = 1.0
 SILENT_TICKS = 6
@@ -39,7 +39,7 @@ class Scheduler:
         measurements: Measurements | None = None,
         plan_from: float = 0.0,
         can_grow: bool = False,
-        tactics: Tactics | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
         """`epoch` must exceed every number that an earlier scheduler used, as a clock in ns does.
 
@@ -47,8 +47,8 @@ class Scheduler:
         With `can_grow`, requests that lack room wait for a new node instead of being refused.
         """
         measurements = measurements or Measurements()
-        self.cluster = Cluster(
-            catalogue.policy, measurements, epoch, tactics or Tactics(), can_grow
+        self.cluster = SchedulerState(
+            catalogue.policy, measurements, epoch, tuning or Tuning(), can_grow
         )
         self.plan_from = plan_from
         self._alarm_at = -inf
@@ -117,7 +117,7 @@ class Scheduler:
                         cluster.stop(instance, "it was unloaded")
             case on.CatalogueChanged():
                 self._adopt(event.catalogue)
-                upkeep.remove_strays(cluster, cluster.nodes.values())
+                reconcile.remove_strays(cluster, cluster.nodes.values())
             case on.NodeDescribed():
                 cluster.descriptions[event.node] = event
             case on.FleetChanged():
@@ -129,7 +129,7 @@ class Scheduler:
                 self._drop_node(event.node)
         return set(cluster.waiting)
 
-    def _ripe(self, model: Model) -> bool:
+    def _ripe(self, model: ModelState) -> bool:
         wait, cluster = model.wait, self.cluster
         if wait.until <= cluster.now:
             return True
@@ -248,7 +248,7 @@ class Scheduler:
                 self._drop_node(ledger.name)
             elif ledger.pending and cluster.now - ledger.ordered_at > RESEND_S:
                 cluster.out += [do.SendOrder(node=ledger.name, order=o) for o in ledger.pending]
-        upkeep.expire_waiters(cluster)
+        reconcile.expire_waiters(cluster)
         if cluster.now < self.plan_from:
             return
         for node in sorted(
@@ -257,19 +257,19 @@ class Scheduler:
             if node in cluster.nodes:
                 cluster.watch(node)
         unchecked, self._unchecked = sorted(self._unchecked & cluster.nodes.keys()), set()
-        upkeep.remove_strays(cluster, [cluster.nodes[node] for node in unchecked])
+        reconcile.remove_strays(cluster, [cluster.nodes[node] for node in unchecked])
         moving = draining.move_models(cluster)
-        for model in filter(upkeep.needs_tending, cluster.models.values()):
+        for model in filter(reconcile.needs_tending, cluster.models.values()):
             if model.name not in moving:
-                upkeep.tend(cluster, model)
-        if cluster.tactics.loads_ahead and not cluster.waiting:
+                reconcile.tend(cluster, model)
+        if cluster.tuning.loads_ahead and not cluster.waiting:
             scaling.load_ahead(cluster)
-        if cluster.tactics.loads_ahead:
+        if cluster.tuning.loads_ahead:
             start_ahead(cluster)
         if cluster.can_grow:
-            growth.review_nodes(cluster)
+            autoscaling.review_nodes(cluster)
 
-    def _align(self, models: list[Model]) -> None:
+    def _align(self, models: list[ModelState]) -> None:
         # Until every node has had time to report, a part that is not known may still be there.
         if self.cluster.now >= self.plan_from:
             for model in models:
@@ -316,7 +316,7 @@ class Scheduler:
             if old and old.revision == revision:
                 old.spec = spec
                 continue
-            model = cluster.models[name] = Model(name=name, spec=spec, revision=revision)
+            model = cluster.models[name] = ModelState(name=name, spec=spec, revision=revision)
             if old:
                 cluster.displaced.pop(name, None)
                 model.waiters, model.demand, model.routes = old.waiters, old.demand, old.routes

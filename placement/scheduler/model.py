@@ -5,8 +5,8 @@ from hashlib import sha256
 from math import inf
 
 from fit.launch import Launch, Measured
-from placement.catalogue import ModelSpec
-from placement.reports import COMING, GOING, InstanceReport, Phase
+from placement.config.catalogue import ModelSpec
+from placement.protocol.reports import COMING, GOING, InstanceReport, Phase
 from placement.scheduler.commands import Denial, Route
 from placement.scheduler.demand import Demand
 from placement.scheduler.files import Files
@@ -70,7 +70,7 @@ class Verdict:
 
 
 @dataclass(slots=True, kw_only=True)
-class Model:
+class ModelState:
     name: str
     spec: ModelSpec
     revision: str

@@ -7,13 +7,13 @@ from fit.explain import describe
 from fit.plan import Placement, Plan, Refusal, Victim
 from fit.request import FitRequest
 from fit.snapshot import RAM, Snapshot
-from placement import orders
-from placement.reports import GOING, InstanceReport
-from placement.scheduler.cluster import Cluster
+from placement.protocol import orders
+from placement.protocol.reports import GOING, InstanceReport
 from placement.scheduler.inspecting import missing_files
-from placement.scheduler.model import Model, PoolId
+from placement.scheduler.model import ModelState, PoolId
 from placement.scheduler.planning import plan_on
 from placement.scheduler.shortlist import shortlist
+from placement.scheduler.state import SchedulerState
 
 FREE_ATTEMPTS = 3
 WAKE_LEAD_S = 0.5
@@ -21,7 +21,7 @@ WAKE_LEAD_S = 0.5
 
 
 def find_plan(
-    cluster: Cluster, model: Model, request: FitRequest
+    cluster: SchedulerState, model: ModelState, request: FitRequest
 ) -> tuple[Plan | Refusal, Snapshot]:
     """Waiters are refused only once every node has been considered."""
     few = shortlist(cluster, model)
@@ -36,7 +36,7 @@ def find_plan(
     return outcome, snapshot
 
 
-def carry_out(cluster: Cluster, model: Model, plan: Plan, why: str) -> str | None:
+def carry_out(cluster: SchedulerState, model: ModelState, plan: Plan, why: str) -> str | None:
     """Order the plan; or, as nothing is evicted for a download, return the files that it awaits."""
     placement = plan.placement
     action: orders.Start | orders.Wake
@@ -78,7 +78,7 @@ def carry_out(cluster: Cluster, model: Model, plan: Plan, why: str) -> str | Non
     return None
 
 
-def prefetch(cluster: Cluster, model: Model, plan: Plan) -> bool:
+def prefetch(cluster: SchedulerState, model: ModelState, plan: Plan) -> bool:
     """Have the plan's node read the weights while its victims finish. False if it cannot yet."""
     placement = plan.placement
     if plan.wakes is None and missing_files(cluster, model, placement):
@@ -88,7 +88,7 @@ def prefetch(cluster: Cluster, model: Model, plan: Plan) -> bool:
     return True
 
 
-def nodes_of(cluster: Cluster, plan: Plan) -> set[str]:
+def nodes_of(cluster: SchedulerState, plan: Plan) -> set[str]:
     nodes = {part.node for part in plan.placement.parts}
     for victim in plan.victims:
         if model := cluster.models.get(victim.model):
@@ -101,7 +101,7 @@ def pools_of(placement: Placement) -> frozenset[PoolId]:
     return frozenset((part.node, key) for part in placement.parts for key in part.gpus or (RAM,))
 
 
-def early_s(cluster: Cluster, plan: Plan) -> float:
+def early_s(cluster: SchedulerState, plan: Plan) -> float:
     """How long the plan can be put off at no cost, because others are loading on its GPUs."""
     if plan.wakes is None:
         return start_delay_s(cluster, plan) - clearing_s(cluster, plan)
@@ -110,7 +110,7 @@ def early_s(cluster: Cluster, plan: Plan) -> float:
     return cluster.nodes[part.node].waking_s(part.gpus, cluster.now) - WAKE_LEAD_S
 
 
-def start_delay_s(cluster: Cluster, plan: Plan) -> float:
+def start_delay_s(cluster: SchedulerState, plan: Plan) -> float:
     """How long another start will keep this one from its GPUs."""
     if plan.wakes is not None:
         return 0.0
@@ -122,7 +122,7 @@ def start_delay_s(cluster: Cluster, plan: Plan) -> float:
     return max(delays, default=0.0)
 
 
-def victim_parts(cluster: Cluster, plan: Plan) -> Iterator[tuple[Victim, InstanceReport]]:
+def victim_parts(cluster: SchedulerState, plan: Plan) -> Iterator[tuple[Victim, InstanceReport]]:
     """A part that is to park has the claims and times of the tier that the plan chose."""
     for victim in plan.victims:
         if model := cluster.models.get(victim.model):
@@ -132,7 +132,7 @@ def victim_parts(cluster: Cluster, plan: Plan) -> Iterator[tuple[Victim, Instanc
                 yield victim, part
 
 
-def clearing_s(cluster: Cluster, plan: Plan) -> float:
+def clearing_s(cluster: SchedulerState, plan: Plan) -> float:
     """How long its victims will take to drain and park."""
     times = (p.drain_s + v.park * p.placement.park_s for v, p in victim_parts(cluster, plan))
     return max(times, default=0.0)

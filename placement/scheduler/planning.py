@@ -7,25 +7,25 @@ from fit.launch import Engine, Launch, Measured
 from fit.plan import Plan, Refusal
 from fit.request import FitRequest
 from fit.snapshot import Snapshot
-from placement.measurements import Setup
-from placement.scheduler.cluster import Cluster
 from placement.scheduler.eligibility import eligible
 from placement.scheduler.ledger import Ledger
-from placement.scheduler.model import Model
+from placement.scheduler.model import ModelState
+from placement.scheduler.state import SchedulerState
+from placement.storage.measurements import Setup
 
 
-def setup_of(model: Model, files: str, ledger: Ledger, engine: Engine) -> Setup:
+def setup_of(model: ModelState, files: str, ledger: Ledger, engine: Engine) -> Setup:
     return Setup(files, model.settings, ledger.report.engines[engine].build, ledger.hardware)
 
 
 def plan_on(
-    cluster: Cluster, model: Model, request: FitRequest, snapshot: Snapshot
+    cluster: SchedulerState, model: ModelState, request: FitRequest, snapshot: Snapshot
 ) -> Plan | Refusal:
     """A model that is needed is refused on estimates alone, as only a start mends a bad figure."""
     if isinstance(allowed := eligible(cluster, model, snapshot), Refusal):
         return allowed
     snapshot = allowed
-    plan, policy = cluster.tactics.plan, cluster.policy.fit
+    plan, policy = cluster.tuning.plan, cluster.policy.fit
     variants = list(_variants(cluster, model, request, snapshot))
     outcomes = [plan(snapshot, variant, policy) for variant in variants]
     if not outcomes:
@@ -41,7 +41,7 @@ def plan_on(
 
 
 def _variants(
-    cluster: Cluster, model: Model, request: FitRequest, snapshot: Snapshot
+    cluster: SchedulerState, model: ModelState, request: FitRequest, snapshot: Snapshot
 ) -> Iterator[FitRequest]:
     """The request for each group of nodes that agree on the model's shapes and figures."""
     alike: dict[Hashable, list[str]] = {}
@@ -62,7 +62,9 @@ def _variants(
         yield replace(variant, nodes=frozenset(nodes)) if groups[1:] else variant
 
 
-def _measured(cluster: Cluster, model: Model, files: str, ledger: Ledger) -> dict[Launch, Measured]:
+def _measured(
+    cluster: SchedulerState, model: ModelState, files: str, ledger: Ledger
+) -> dict[Launch, Measured]:
     found = dict(cluster.measurements.of(Setup(files)))
     for engine in ledger.report.engines:
         found |= cluster.measurements.of(setup_of(model, files, ledger, engine))

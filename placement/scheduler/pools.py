@@ -2,9 +2,9 @@
 
 from fit.planner.pool import whole_gpu_bytes
 from fit.request import FitRequest
-from placement.reports import InstanceReport
-from placement.scheduler.cluster import Cluster
-from placement.scheduler.model import Model
+from placement.protocol.reports import InstanceReport
+from placement.scheduler.model import ModelState
+from placement.scheduler.state import SchedulerState
 
 LEAST_WAIT_S = 1.0
 BUSY_RESTARTS = 10
@@ -12,7 +12,7 @@ BUSY_RESTARTS = 10
 MOST_OTHER_MODELS = 64
 
 
-def others_bytes(cluster: Cluster, model: Model) -> int | None:
+def others_bytes(cluster: SchedulerState, model: ModelState) -> int | None:
     """About what the other models that are not ready would take; None if some are unread."""
     if len(cluster.models) > MOST_OTHER_MODELS:
         return None

@@ -6,17 +6,17 @@ from heapq import nsmallest
 from fit.explain import describe
 from fit.plan import Refusal
 from fit.room import room_bytes
-from placement.scheduler.cluster import Cluster
 from placement.scheduler.inspecting import fit_request
 from placement.scheduler.ledger import NEWS_BYTES
-from placement.scheduler.model import Model
+from placement.scheduler.model import ModelState
 from placement.scheduler.planning import plan_on
+from placement.scheduler.state import SchedulerState
 
 PLANNED_NODES = 256
 """Bounds one review, as its plans times the cluster's nodes. The stalest models go first."""
 
 
-def problem_of(cluster: Cluster, model: Model) -> str | None:
+def problem_of(cluster: SchedulerState, model: ModelState) -> str | None:
     """A lack of room is as of the last `review`."""
     if not model.routes:
         if model.files.error:
@@ -26,7 +26,7 @@ def problem_of(cluster: Cluster, model: Model) -> str | None:
     return None if _placed(model) else model.verdict.refusal
 
 
-def review(cluster: Cluster, among: Iterable[Model] | None = None) -> None:
+def review(cluster: SchedulerState, among: Iterable[ModelState] | None = None) -> None:
     """Plan, without acting, for the models whose room may have changed."""
     if not cluster.nodes or cluster.unadopted:
         return
@@ -47,11 +47,11 @@ def review(cluster: Cluster, among: Iterable[Model] | None = None) -> None:
         model.verdict.basis, model.verdict.at = (room, model.spec, model.files.version), cluster.now
 
 
-def _placed(model: Model) -> bool:
+def _placed(model: ModelState) -> bool:
     return len(model.serving()) >= max(model.spec.floor, 1)
 
 
-def _lasting_room(cluster: Cluster) -> Hashable:
+def _lasting_room(cluster: SchedulerState) -> Hashable:
     """Changes with the instances, and roughly with the room that other programs leave them."""
     found: list[Hashable] = [cluster.policy.fit, frozenset(cluster.drains)]
     for node in cluster.snapshot().nodes:

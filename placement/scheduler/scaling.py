@@ -5,13 +5,13 @@ from math import inf
 from typing import Any
 
 from fit.plan import Plan, Refusal
-from placement.reports import InstanceReport, Phase
-from placement.scheduler.cluster import Cluster
-from placement.scheduler.growth import ask_for_node, new_node_helps
+from placement.protocol.reports import InstanceReport, Phase
+from placement.scheduler.autoscaling import ask_for_node, new_node_helps
 from placement.scheduler.inspecting import fit_request, forgive, survey
-from placement.scheduler.model import Model
+from placement.scheduler.model import ModelState
 from placement.scheduler.placing import carry_out, find_plan, start_delay_s, victim_parts
 from placement.scheduler.pools import others_bytes
+from placement.scheduler.state import SchedulerState
 
 REVIEW_S = 5.0
 """The least time between plans that nobody waits for, for one model."""
@@ -27,7 +27,7 @@ AHEAD_REQUESTS_PER_S = 1 / 300
 """A model is loaded ahead only if it is asked for at least this often."""
 
 
-def keep_floor(cluster: Cluster, model: Model) -> None:
+def keep_floor(cluster: SchedulerState, model: ModelState) -> None:
     if not model.spec.floor or model.waiters or len(model.serving()) >= model.spec.floor:
         return
     if not _due(cluster, model) or len(cluster.unadopted) == len(cluster.nodes):
@@ -45,7 +45,7 @@ def keep_floor(cluster: Cluster, model: Model) -> None:
             ask_for_node(cluster, model, outcome.need_bytes)
 
 
-def scale(cluster: Cluster, model: Model, serving: list[InstanceReport]) -> None:
+def scale(cluster: SchedulerState, model: ModelState, serving: list[InstanceReport]) -> None:
     """Called on each tick. A replica is added once the queues have cost more than its start."""
     queued = sum(instance.waiting for instance in serving)
     in_hand = queued + sum(instance.running for instance in serving)
@@ -66,7 +66,7 @@ def scale(cluster: Cluster, model: Model, serving: list[InstanceReport]) -> None
         cluster.stop(newest, "fewer replicas can carry its load")
 
 
-def restore(cluster: Cluster, model: Model, instance: InstanceReport) -> None:
+def restore(cluster: SchedulerState, model: ModelState, instance: InstanceReport) -> None:
     """Return a degraded instance to its full shape, if that disturbs no other."""
     if not _due(cluster, model):
         return
@@ -80,7 +80,7 @@ def restore(cluster: Cluster, model: Model, instance: InstanceReport) -> None:
         carry_out(cluster, model, plan, "There is room for its full shape again")
 
 
-def enlarge_pool(cluster: Cluster, model: Model, instance: InstanceReport) -> None:
+def enlarge_pool(cluster: SchedulerState, model: ModelState, instance: InstanceReport) -> None:
     """Restart an instance with a larger KV pool, if there is idle room for one."""
     if _due(cluster, model) and not cluster.waiting:
         model.pool_short_until = cluster.now + POOL_SHORT_S
@@ -94,7 +94,7 @@ def enlarge_pool(cluster: Cluster, model: Model, instance: InstanceReport) -> No
             carry_out(cluster, model, plan, "Its requests have waited for room in its KV pool")
 
 
-def load_ahead(cluster: Cluster) -> None:
+def load_ahead(cluster: SchedulerState) -> None:
     """Bring the most wanted of the models that were evicted back into room that lies idle."""
     rates = {name: cluster.models[name].demand.per_s(cluster.now) for name in cluster.displaced}
     for name, rate in rates.items():
@@ -112,7 +112,7 @@ def load_ahead(cluster: Cluster) -> None:
                 return
 
 
-def shrink_pool(cluster: Cluster, model: Model, instance: InstanceReport) -> None:
+def shrink_pool(cluster: SchedulerState, model: ModelState, instance: InstanceReport) -> None:
     """Restart an instance with a smaller KV pool, if other models may now want that room.
 
     An eviction takes a pool back too, but a pin or a priority can rule that out.
@@ -129,7 +129,7 @@ def shrink_pool(cluster: Cluster, model: Model, instance: InstanceReport) -> Non
             carry_out(cluster, model, plan, "Other models may want the room of its KV pool")
 
 
-def _add_replica(cluster: Cluster, model: Model, queued: int) -> None:
+def _add_replica(cluster: SchedulerState, model: ModelState, queued: int) -> None:
     """It may displace idle models, but only those whose loss costs less than the queue has."""
     outcome = _review(cluster, model, waiters=queued)
     by_choice = model.spec.rules.fixes_layers
@@ -143,11 +143,11 @@ def _add_replica(cluster: Cluster, model: Model, queued: int) -> None:
         ask_for_node(cluster, model)
 
 
-def _due(cluster: Cluster, model: Model) -> bool:
+def _due(cluster: SchedulerState, model: ModelState) -> bool:
     return cluster.now >= max(model.not_before, model.reviewed_at + REVIEW_S)
 
 
-def _review(cluster: Cluster, model: Model, **changes: Any) -> Plan | Refusal | None:
+def _review(cluster: SchedulerState, model: ModelState, **changes: Any) -> Plan | Refusal | None:
     model.reviewed_at = cluster.now
     if request := fit_request(cluster, model, runners_up=0, **changes):
         return find_plan(cluster, model, request)[0]
@@ -155,5 +155,5 @@ def _review(cluster: Cluster, model: Model, **changes: Any) -> Plan | Refusal | 
     return None
 
 
-def _unhurried(cluster: Cluster, plan: Plan) -> bool:
+def _unhurried(cluster: SchedulerState, plan: Plan) -> bool:
     return not plan.placement.degraded and not start_delay_s(cluster, plan)

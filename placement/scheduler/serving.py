@@ -8,15 +8,14 @@ from math import inf
 from fit.explain import as_json, describe
 from fit.plan import Plan, Refusal
 from fit.snapshot import RAM, Snapshot
-from placement import orders
-from placement.reports import COMING, QUEUED, TO_PARK, Phase
-from placement.scheduler.cluster import Cluster
+from placement.protocol import orders
+from placement.protocol.reports import COMING, QUEUED, TO_PARK, Phase
+from placement.scheduler.autoscaling import NEW_NODE, ask_for_node, new_node_helps
 from placement.scheduler.commands import Denial
 from placement.scheduler.eligibility import AWAITED_NODE
 from placement.scheduler.events import WaiterId
-from placement.scheduler.growth import NEW_NODE, ask_for_node, new_node_helps
 from placement.scheduler.inspecting import REASK_S, fit_request, survey
-from placement.scheduler.model import Model, PoolId, Wait
+from placement.scheduler.model import ModelState, PoolId, Wait
 from placement.scheduler.placing import (
     carry_out,
     early_s,
@@ -26,7 +25,14 @@ from placement.scheduler.placing import (
     prefetch,
 )
 from placement.scheduler.shortlist import WHOLE_CLUSTER_NODES
-from placement.scheduler.turns import overdue_at, patience_ends_at, pressure, queue_rank, resistance
+from placement.scheduler.state import SchedulerState
+from placement.scheduler.time_sharing import (
+    overdue_at,
+    patience_ends_at,
+    pressure,
+    queue_rank,
+    resistance,
+)
 from placement.scheduler.waiters import Waiter
 
 FRESH_S = 0.1
@@ -41,7 +47,7 @@ Blocked = dict[Hashable, tuple[int, Wait]]
 """By what models compete for: the size of the smallest that must wait in this step, and why."""
 
 
-def serve_waiters(cluster: Cluster, due: Collection[str]) -> None:
+def serve_waiters(cluster: SchedulerState, due: Collection[str]) -> None:
     """Try to place the models in `due`. Later ones may pass a blocked one until it is overdue."""
     held: set[PoolId] = set()
     holders = (
@@ -61,7 +67,9 @@ def serve_waiters(cluster: Cluster, due: Collection[str]) -> None:
             held |= model.wait.pools
 
 
-def _attempt(cluster: Cluster, model: Model, held: set[PoolId], blocked: Blocked) -> Wait | None:
+def _attempt(
+    cluster: SchedulerState, model: ModelState, held: set[PoolId], blocked: Blocked
+) -> Wait | None:
     """One try for the waiters that nothing on its way will suit. None if some were denied."""
     instances = model.instances()
     promised = [i for i in instances if i.phase is Phase.READY or i.phase in COMING]
@@ -132,7 +140,7 @@ def _attempt(cluster: Cluster, model: Model, held: set[PoolId], blocked: Blocked
     return wait
 
 
-def _shares(cluster: Cluster, model: Model, wait: Wait) -> bool:
+def _shares(cluster: SchedulerState, model: ModelState, wait: Wait) -> bool:
     """Whether a model ranked lower would only be told the same."""
     if wait.pressure == inf:
         return len(cluster.nodes) <= WHOLE_CLUSTER_NODES
@@ -140,8 +148,8 @@ def _shares(cluster: Cluster, model: Model, wait: Wait) -> bool:
 
 
 def _refuse(
-    cluster: Cluster,
-    model: Model,
+    cluster: SchedulerState,
+    model: ModelState,
     outcome: Refusal,
     snapshot: Snapshot,
     waiters: Mapping[WaiterId, Waiter],
@@ -167,7 +175,7 @@ def _refuse(
     return None
 
 
-def _commit(cluster: Cluster, model: Model, plan: Plan, held: set[PoolId]) -> Wait:
+def _commit(cluster: SchedulerState, model: ModelState, plan: Plan, held: set[PoolId]) -> Wait:
     """Order a plan, unless it is better made later, when more is known."""
     nodes, pools = nodes_of(cluster, plan), pools_of(plan.placement)
     if not held.isdisjoint(pools):
@@ -192,7 +200,7 @@ def _commit(cluster: Cluster, model: Model, plan: Plan, held: set[PoolId]) -> Wa
     return Wait(reason=GIVING_WAY if plan.victims else LOADING, until=inf)
 
 
-def _await_samples(cluster: Cluster, model: Model, nodes: Iterable[str]) -> Wait | None:
+def _await_samples(cluster: SchedulerState, model: ModelState, nodes: Iterable[str]) -> Wait | None:
     """None if these nodes' figures are live. If not, asks them for a new sample."""
     probed_at = cluster.now if model.wait.probed_at is None else model.wait.probed_at
     oldest = min(cluster.now - FRESH_S, probed_at)
@@ -206,7 +214,7 @@ def _await_samples(cluster: Cluster, model: Model, nodes: Iterable[str]) -> Wait
     return Wait(reason="a memory sample", nodes=frozenset(stale), until=until, probed_at=probed_at)
 
 
-def _await_blockers(cluster: Cluster, model: Model, refusal: Refusal) -> Wait:
+def _await_blockers(cluster: SchedulerState, model: ModelState, refusal: Refusal) -> Wait:
     blockers = (cluster.models[name] for name in refusal.blockers if name in cluster.models)
     parts = [
         part for other in blockers for parts in other.parts.values() for part in parts.values()
@@ -217,7 +225,7 @@ def _await_blockers(cluster: Cluster, model: Model, refusal: Refusal) -> Wait:
     return replace(_watch(cluster, model, reason, nodes), pools=pools)
 
 
-def _watch(cluster: Cluster, model: Model, reason: str, nodes: Iterable[str]) -> Wait:
+def _watch(cluster: SchedulerState, model: ModelState, reason: str, nodes: Iterable[str]) -> Wait:
     """Try again as soon as an instance on these nodes goes idle, or its turn or lease ends."""
     watched = sorted(nodes)[:MOST_WATCHED_NODES]
     until = cluster.now + RETRY_S
@@ -228,7 +236,7 @@ def _watch(cluster: Cluster, model: Model, reason: str, nodes: Iterable[str]) ->
     return Wait(reason=reason, nodes=frozenset(watched), watching=True, until=until)
 
 
-def _denial(cluster: Cluster, problem: str, refusal: Refusal, snapshot: Snapshot) -> Denial:
+def _denial(cluster: SchedulerState, problem: str, refusal: Refusal, snapshot: Snapshot) -> Denial:
     return Denial(
         code="does_not_fit",
         message=problem,

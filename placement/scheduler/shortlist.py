@@ -5,16 +5,16 @@ from heapq import nlargest
 from itertools import islice
 from zlib import crc32
 
-from placement.scheduler.cluster import Cluster
 from placement.scheduler.eligibility import is_restricted
 from placement.scheduler.ledger import Ledger
-from placement.scheduler.model import Model
+from placement.scheduler.model import ModelState
+from placement.scheduler.state import SchedulerState
 
 WHOLE_CLUSTER_NODES = 16
 NODES_PER_REASON = 3
 
 
-def shortlist(cluster: Cluster, model: Model) -> Iterable[Ledger] | None:
+def shortlist(cluster: SchedulerState, model: ModelState) -> Iterable[Ledger] | None:
     """None for all. Otherwise those with its instances, and a few more for each reason.
 
     These are: having its files; the most room among nodes of one kind; and a draw from each kind,

@@ -1,13 +1,13 @@
 """Keeps the parts of an instance that is split across nodes in step: all run, or none does."""
 
 from fit.engines import DESCRIPTIONS
-from placement import orders
-from placement.reports import GOING, STOPPED, InstanceReport, Phase
-from placement.scheduler.cluster import Cluster
-from placement.scheduler.model import Model
+from placement.protocol import orders
+from placement.protocol.reports import GOING, STOPPED, InstanceReport, Phase
+from placement.scheduler.model import ModelState
+from placement.scheduler.state import SchedulerState
 
 
-def align_parts(cluster: Cluster, model: Model) -> None:
+def align_parts(cluster: SchedulerState, model: ModelState) -> None:
     for id, parts in list(model.parts.items()):
         planned = [part.node for part in next(iter(parts.values())).placement.parts]
         if len(planned) == 1:

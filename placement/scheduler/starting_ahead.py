@@ -9,13 +9,13 @@ from heapq import nsmallest
 from fit.engines import DESCRIPTIONS
 from fit.plan import Plan, Victim
 from fit.snapshot import RAM
-from placement import orders
-from placement.reports import AT_REST, COMING, TO_PARK, Phase
-from placement.scheduler.cluster import Cluster
+from placement.protocol import orders
+from placement.protocol.reports import AT_REST, COMING, TO_PARK, Phase
 from placement.scheduler.inspecting import fit_request
 from placement.scheduler.ledger import Ledger
-from placement.scheduler.model import Model
+from placement.scheduler.model import ModelState
 from placement.scheduler.placing import carry_out, find_plan
+from placement.scheduler.state import SchedulerState
 
 IDLE_S = 5.0
 """How long no request must have waited for an instance. It is also the time between reviews."""
@@ -29,7 +29,7 @@ UNASKED_RAM_SHARE = 0.5
 CANDIDATES = 3
 
 
-def start_ahead(cluster: Cluster) -> None:
+def start_ahead(cluster: SchedulerState) -> None:
     """Called on each tick."""
     under_way = [node for node, ledger in cluster.nodes.items() if ledger.ahead]
     for node in under_way:
@@ -55,7 +55,7 @@ def start_ahead(cluster: Cluster) -> None:
             return
 
 
-def note_request(cluster: Cluster, model: Model) -> None:
+def note_request(cluster: SchedulerState, model: ModelState) -> None:
     """A request waits for the model. If it is being started ahead, that becomes a usual start."""
     cluster.ahead_at = model.ahead_at = cluster.now + IDLE_S
     model.ahead_tries = 0
@@ -66,7 +66,7 @@ def note_request(cluster: Cluster, model: Model) -> None:
                 ledger.touch()
 
 
-def _follow_up(cluster: Cluster, node: str) -> None:
+def _follow_up(cluster: SchedulerState, node: str) -> None:
     """Park the instance that was started ahead there, unless it has been asked for meanwhile."""
     ledger = cluster.nodes[node]
     instance = ledger.instances.get(ledger.ahead or "")
@@ -84,7 +84,7 @@ def _follow_up(cluster: Cluster, node: str) -> None:
         cluster.order(node, orders.Evict(victims=(victim,)))
 
 
-def _likely(cluster: Cluster) -> list[Model]:
+def _likely(cluster: SchedulerState) -> list[ModelState]:
     """The most asked for; then those that have run here before; then the catalogue's order.
 
     A Roost that has never served any of its models knows nothing of its users, and stays idle.
@@ -102,7 +102,7 @@ def _likely(cluster: Cluster) -> list[Model]:
     )
 
 
-def _may_start(cluster: Cluster, model: Model, room_bytes: int) -> bool:
+def _may_start(cluster: SchedulerState, model: ModelState, room_bytes: int) -> bool:
     """With an `idle_timeout`, its user wants it gone while nobody asks for it."""
     if model.parts or cluster.now < model.ahead_at or not (reading := model.files.reading):
         return False
@@ -118,7 +118,7 @@ def _at_rest(ledger: Ledger) -> bool:
     return all(instance.phase in AT_REST for instance in ledger.instances.values())
 
 
-def _suits(cluster: Cluster, model: Model, plan: Plan) -> bool:
+def _suits(cluster: SchedulerState, model: ModelState, plan: Plan) -> bool:
     """It can park, is worth parking, needs no download, and its node has nothing under way."""
     placement, part = plan.placement, plan.placement.parts[0]
     if plan.victims or placement.degraded or not (part.gpus and placement.tiers):

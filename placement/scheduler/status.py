@@ -5,18 +5,18 @@ from typing import Any
 
 from fit.room import room_bytes
 from fit.snapshot import Pool
-from placement.reports import InstanceReport
-from placement.scheduler.cluster import Cluster
+from placement.protocol.reports import InstanceReport
 from placement.scheduler.draining import describe_node
 from placement.scheduler.ledger import Ledger
-from placement.scheduler.model import Model
+from placement.scheduler.model import ModelState
 from placement.scheduler.problems import problem_of, review
-from placement.scheduler.turns import queue_rank
+from placement.scheduler.state import SchedulerState
+from placement.scheduler.time_sharing import queue_rank
 
 STATE_ORDER = ("ready", "loading", "draining", "parked", "stopping", "unloaded")
 
 
-def status(cluster: Cluster, now: float) -> dict[str, Any]:
+def status(cluster: SchedulerState, now: float) -> dict[str, Any]:
     cluster.now = now
     review(cluster)
     ledgers = [ledger for _, ledger in sorted(cluster.nodes.items())]
@@ -44,7 +44,7 @@ def status(cluster: Cluster, now: float) -> dict[str, Any]:
     }
 
 
-def _node(cluster: Cluster, ledger: Ledger) -> dict[str, Any]:
+def _node(cluster: SchedulerState, ledger: Ledger) -> dict[str, Any]:
     report = ledger.report
 
     def pool_json(pool: Pool) -> dict[str, Any]:
@@ -108,12 +108,12 @@ def _instance(ledger: Ledger, instance: InstanceReport) -> dict[str, Any]:
     }
 
 
-def state_of(model: Model) -> str:
+def state_of(model: ModelState) -> str:
     states = [part.phase.state for parts in model.parts.values() for part in parts.values()]
     return min(states, key=STATE_ORDER.index, default="unloaded")
 
 
-def _model(cluster: Cluster, model: Model, now: float) -> dict[str, Any]:
+def _model(cluster: SchedulerState, model: ModelState, now: float) -> dict[str, Any]:
     shapes = model.files.reading.shapes.values() if model.files.reading else ()
     return {
         "name": model.name,

@@ -12,8 +12,8 @@ from heapq import nlargest
 from fit.request import FitPolicy
 from fit.room import room_bytes
 from fit.snapshot import RAM
-from placement.reports import InstanceReport, NodeReport
-from placement.scheduler.model import Model
+from placement.protocol.reports import InstanceReport, NodeReport
+from placement.scheduler.model import ModelState
 
 PINNED_BONUS = 2.0
 """Setting RAM aside is slow, so an instance that has done it keeps that RAM against its equals."""
@@ -22,7 +22,7 @@ LEAST_PER_S = 1 / 3600
 
 
 def keeping_weights(
-    report: NodeReport, models: Mapping[str, Model], policy: FitPolicy, now: float
+    report: NodeReport, models: Mapping[str, ModelState], policy: FitPolicy, now: float
 ) -> set[str]:
     """Among the instances that can park both with their weights and without."""
     choosing = [

@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from fit import FitRequest, Refusal, Snapshot, describe, plan_fit
-from placement.catalogue import Catalogue
-from placement.scheduler.cluster import Cluster
+from placement.config.catalogue import Catalogue
+from placement.models.store.records import Inspection
 from placement.scheduler.eligibility import unmatched
 from placement.scheduler.files import Files
 from placement.scheduler.model import revision_of
 from placement.scheduler.problems import problem_of
-from placement.store.records import Inspection
+from placement.scheduler.state import SchedulerState
 
 READING_S = 30.0
 """What each node gets for the headers of the models in doubt."""
@@ -39,7 +39,7 @@ def needs_restart(before: Catalogue, after: Catalogue) -> Objection | None:
     return None
 
 
-def in_doubt(cluster: Cluster, before: Catalogue, after: Catalogue) -> tuple[str, ...]:
+def in_doubt(cluster: SchedulerState, before: Catalogue, after: Catalogue) -> tuple[str, ...]:
     """The models to check. One that is broken already, and left as it is, blocks no change."""
     names = restarted(before, after)
     if after.policy.fit != before.policy.fit:

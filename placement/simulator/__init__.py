@@ -2,13 +2,13 @@
 
 from placement.simulator import workloads
 from placement.simulator.baselines import POLICIES
+from placement.simulator.cluster.faults import Faults
+from placement.simulator.cluster.world import Stay
 from placement.simulator.experiment import simulate
-from placement.simulator.faults import Faults
 from placement.simulator.requests import Arrival
 from placement.simulator.results import Outcome, Result
-from placement.simulator.traces import read_trace, write_trace
+from placement.simulator.traces.trace import read_trace, write_trace
 from placement.simulator.traits import Traits
-from placement.simulator.world import Stay
 
 __all__ = [
     "POLICIES",

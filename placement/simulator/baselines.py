@@ -9,10 +9,10 @@ from fit import plan_fit
 from fit.plan import Placement, Plan, Refusal
 from fit.request import FitPolicy, FitRequest
 from fit.snapshot import RAM, NodeView, Pool, Resident, Snapshot
-from placement.scheduler.tactics import Planner, Tactics
+from placement.scheduler.tuning import Planner, Tuning
+from placement.simulator.cluster.world import Setting
 from placement.simulator.lru import LeastRecentlyUsed
 from placement.simulator.requests import Arrival
-from placement.simulator.world import Setting
 
 Variants = Callable[[Setting, Sequence[Arrival]], Iterable[Setting]]
 """A policy's forms. Each is run, and the best result stands for the policy."""
@@ -102,7 +102,7 @@ def _only(models: set[str]) -> Planner:
 
 
 def _run_by(planner: Planner, setting: Setting) -> Setting:
-    tactics = Tactics(
+    tuning = Tuning(
         plan=planner,
         turn_per_swap=0,
         patience=0,
@@ -110,7 +110,7 @@ def _run_by(planner: Planner, setting: Setting) -> Setting:
         loads_ahead=False,
         shares_ram=False,
     )
-    return replace(setting, tactics=tactics)
+    return replace(setting, tuning=tuning)
 
 
 def _without_parking(setting: Setting) -> Setting:

@@ -10,20 +10,20 @@ from typing import Any
 from fit.launch import Engine
 from fit.shape import ModelShape
 from fit.snapshot import NodeView, Pool, Snapshot
-from placement.catalogue import Catalogue
+from placement.config.catalogue import Catalogue
+from placement.config.yaml_file import load_record, suggest
 from placement.errors import InputError, ModelError
-from placement.hardware import STATE_SPEED, Hardware
-from placement.imagined import imagined_snapshot
-from placement.named_models import imagined_inspection
+from placement.hardware.file import STATE_SPEED, Hardware
+from placement.hardware.hypothetical import hypothetical_snapshot
+from placement.hardware.named_models import hypothetical_inspection
+from placement.models.store.records import Inspection
 from placement.simulator.baselines import POLICIES
-from placement.simulator.faults import Faults
+from placement.simulator.cluster.faults import Faults
+from placement.simulator.cluster.world import Setting, World
 from placement.simulator.requests import Arrival
 from placement.simulator.results import Result
-from placement.simulator.traces import TraceLike, load_trace
+from placement.simulator.traces.trace import TraceLike, load_trace
 from placement.simulator.traits import Traits
-from placement.simulator.world import Setting, World
-from placement.store.records import Inspection
-from placement.yaml_file import load_record, suggest
 
 MAX_NODES = 1000
 
@@ -81,7 +81,7 @@ def setting_of(config: Config, hardware: Machines) -> Setting:
 
     where = hardware if isinstance(hardware, Path | str) else "hardware"
     if not isinstance(hardware, Snapshot):
-        hardware = imagined_snapshot(
+        hardware = hypothetical_snapshot(
             load_record(hardware, Hardware), catalogue, shapes_of, str(where)
         )
     if len(hardware.nodes) > MAX_NODES:
@@ -123,7 +123,7 @@ def _trusting(catalogue: Catalogue) -> Catalogue:
 def _inspection(catalogue: Catalogue, name: str, where: Path | str) -> Inspection:
     spec = catalogue.models[name]
     try:
-        inspection = imagined_inspection(spec)
+        inspection = hypothetical_inspection(spec)
     except ModelError as error:
         raise InputError(f"{where}: models.{name}.source: {error}") from None
     if (engine := spec.rules.engine) and engine in inspection.unusable:

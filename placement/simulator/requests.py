@@ -17,7 +17,7 @@ class Arrival(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class SimulatedRequest:
     """An arrival on its way through the world."""
 
     arrival: Arrival
@@ -38,11 +38,11 @@ class Request:
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class Job:
+class Attempt:
     """A request on one instance. If it is set aside, what it has said joins its prompt."""
 
     number: int
-    request: Request
+    request: SimulatedRequest
     instance: str
     prompt_tokens: int
     output_tokens: int

@@ -10,9 +10,9 @@ from fit import speed
 from fit.engines import DESCRIPTIONS, preferred_engines
 from fit.units import GiB, Transfer
 from placement.scheduler.commands import Decision
-from placement.simulator.requests import Request
-from placement.simulator.storage import DISK_BYTES_S
-from placement.simulator.world import Stay, World
+from placement.simulator.cluster.storage import DISK_BYTES_S
+from placement.simulator.cluster.world import Stay, World
+from placement.simulator.requests import SimulatedRequest
 
 GAVE_UP = "queue_timeout"
 
@@ -126,7 +126,7 @@ def assumptions(measured: Iterable[str] = ()) -> list[str]:
     return lines
 
 
-def _outcome(request: Request) -> Outcome:
+def _outcome(request: SimulatedRequest) -> Outcome:
     time_s, model, input_tokens, output_tokens, _ = request.arrival
     admitted_at, first_token_at = request.admitted_at, request.first_token_at
     return Outcome(

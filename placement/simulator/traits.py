@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from placement.failures import Failure
+from placement.protocol.failures import Failure
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -11,12 +11,12 @@ from pydantic import BeforeValidator, Field, model_validator
 from fit.cards import known_name
 from fit.snapshot import NodeView, Snapshot, Speeds
 from fit.units import GiB
-from placement.catalogue import Catalogue, ModelSpec
-from placement.catalogue.values import Count, Section
+from placement.config.catalogue import Catalogue, ModelSpec
+from placement.config.catalogue.values import Count, Section
+from placement.config.yaml_file import MisplacedValueError, load_record
 from placement.errors import InputError, ModelError
-from placement.hardware import STATE_SPEED, Bandwidth, GpuSpec, Hardware, Memory
-from placement.named_models import PREFIX, named_shapes
-from placement.yaml_file import MisplacedValueError, load_record
+from placement.hardware.file import STATE_SPEED, Bandwidth, GpuSpec, Hardware, Memory
+from placement.hardware.named_models import PREFIX, named_shapes
 
 MAX_CANDIDATES = 500
 LISTED = "listed"
@@ -44,7 +44,7 @@ class Price(Section):
         return value if isinstance(value, dict) else {"node": value}
 
 
-class Offer(Section):
+class MachineType(Section):
     """One kind of machine. `gpus`, `ram` and `nodes` may each list several values to try."""
 
     name: str = ""
@@ -72,10 +72,10 @@ class Offer(Section):
 
 
 class Machines(Section):
-    machines: Annotated[tuple[Offer, ...], Field(min_length=1)]
+    machines: Annotated[tuple[MachineType, ...], Field(min_length=1)]
 
 
-class Candidate(NamedTuple):
+class HardwareCandidate(NamedTuple):
     name: str
     price: float
     weights: str
@@ -96,13 +96,13 @@ class Candidate(NamedTuple):
 
 def candidates_of(
     machines: Machines, weights: Sequence[str], where: str, measured: Snapshot | None
-) -> list[Candidate]:
+) -> list[HardwareCandidate]:
     """Cheapest first. At one price, the weights that are listed earlier, then the least RAM."""
     offers = machines.machines
     count = len(weights) * sum(len(o.gpus) * len(o.ram) * len(o.nodes) for o in offers)
     if count > MAX_CANDIDATES:
         raise InputError(f"{where}: gives {count:,} candidates; list at most {MAX_CANDIDATES}")
-    found: dict[tuple[str, float], Candidate] = {}
+    found: dict[tuple[str, float], HardwareCandidate] = {}
     for (index, offer), each in product(enumerate(offers), weights):
         try:
             found |= {(c.label, c.price): c for c in _multiplied(offer, each, measured)}
@@ -112,7 +112,9 @@ def candidates_of(
     return sorted(found.values(), key=lambda c: (c.price, weights.index(c.weights), c.ram_bytes))
 
 
-def _multiplied(offer: Offer, weights: str, measured: Snapshot | None) -> Iterator[Candidate]:
+def _multiplied(
+    offer: MachineType, weights: str, measured: Snapshot | None
+) -> Iterator[HardwareCandidate]:
     gpu, price = offer.gpu, offer.price
     shared = offer.model_dump(include={"cores", "ram_bandwidth", "disk"})
     for gpus, ram, copies in product(offer.gpus if gpu else (0,), offer.ram, offer.nodes):
@@ -120,7 +122,7 @@ def _multiplied(offer: Offer, weights: str, measured: Snapshot | None) -> Iterat
         views = load_record({"nodes": [node | shared]}, Hardware).views()
         ram_bytes = views[0].ram.total_bytes
         each = price.node + gpus * price.gpu + ram_bytes / GiB * price.ram_gib
-        yield Candidate(
+        yield HardwareCandidate(
             name=offer.name,
             price=round(copies * each, 6),
             weights=weights,

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from fit.cards import card_of
-from fit.snapshot import Abilities, NodeView, Pool
-from placement.simulator.storage import DISK_BYTES_S
-from placement.sizing.runs import Job
+from fit.snapshot import Capabilities, NodeView, Pool
+from placement.simulator.cluster.storage import DISK_BYTES_S
+from placement.sizing.runs import SizingJob
 
 LEAST_GAIN = 0.1
 """A change that cuts the latency by less is not called a limit."""
@@ -32,7 +32,7 @@ def _faster_gpus(factor: float, node: NodeView) -> NodeView:
         bytes_s, flops = card.bandwidth_bytes_s * factor, card.flops * factor
         return replace(gpu, bandwidth_bytes_s=bytes_s, flops=flops)
 
-    def as_measured(able: Abilities) -> Abilities:
+    def as_measured(able: Capabilities) -> Capabilities:
         gpus = tuple(
             replace(
                 gpu,
@@ -60,10 +60,10 @@ UPGRADES: Mapping[str, tuple[str, Callable[[NodeView], NodeView]]] = {
 """By change: the limit that it lifts, and the node with that change."""
 
 
-def changed_jobs(job: Job) -> dict[str, Job]:
+def changed_jobs(job: SizingJob) -> dict[str, SizingJob]:
     """The upgrades, then two ways in which reality could be worse than the simulation."""
 
-    def on_nodes(change: Callable[[NodeView], NodeView]) -> Job:
+    def on_nodes(change: Callable[[NodeView], NodeView]) -> SizingJob:
         return job._replace(setting=replace(job.setting, nodes=[*map(change, job.setting.nodes)]))
 
     jobs = {name: on_nodes(change) for name, (_, change) in UPGRADES.items()}

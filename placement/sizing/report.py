@@ -7,8 +7,8 @@ from typing import Any
 
 from fit.units import format_duration
 from placement.sizing.limits import limit_of
-from placement.sizing.runs import Target
-from placement.sizing.search import Search, Trial
+from placement.sizing.runs import LatencyTarget
+from placement.sizing.search import CandidateTrial, Search
 
 SPENT_ON = {
     "loading": "waiting for their model to load",
@@ -18,7 +18,7 @@ SPENT_ON = {
 }
 
 
-def as_json(found: Search, target: Target, repeats: int) -> dict[str, Any]:
+def as_json(found: Search, target: LatencyTarget, repeats: int) -> dict[str, Any]:
     """A latency is None where so many requests failed that the percentile falls on one."""
     trial = found.explained
     run = trial.runs[0] if found.winner else trial.sampled
@@ -50,7 +50,7 @@ def as_json(found: Search, target: Target, repeats: int) -> dict[str, Any]:
     }
 
 
-def _candidate(trial: Trial, target: Target, repeats: int) -> dict[str, Any]:
+def _candidate(trial: CandidateTrial, target: LatencyTarget, repeats: int) -> dict[str, Any]:
     candidate, runs = trial.candidate, trial.runs or [trial.sampled]
     latencies, met = [run.latency_s for run in runs], sum(run.meets(target) for run in runs)
     if unplaced := sorted({model for run in runs for model in run.unplaced}):

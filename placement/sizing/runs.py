@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from math import ceil, inf
 from typing import NamedTuple
 
-from placement.simulator.requests import Arrival, Request
-from placement.simulator.world import Setting, World
+from placement.simulator.cluster.world import Setting, World
+from placement.simulator.requests import Arrival, SimulatedRequest
 
 NO_ROOM = "does_not_fit"
 
 
-class Target(NamedTuple):
+class LatencyTarget(NamedTuple):
     seconds: float
     percentile: float
     whole_answer: bool
@@ -29,10 +29,10 @@ class Target(NamedTuple):
         return sum(row.time_s >= rows[0].time_s + self.warm_up_s for row in rows) or len(rows)
 
 
-class Job(NamedTuple):
+class SizingJob(NamedTuple):
     setting: Setting
     rows: Sequence[Arrival]
-    target: Target
+    target: LatencyTarget
     most_misses: float = inf
     """The run is given up once more requests than this have missed the target."""
 
@@ -49,7 +49,7 @@ class ModelResult(NamedTuple):
     """Of its answers, once they have begun."""
 
 
-class Run(NamedTuple):
+class SizingRun(NamedTuple):
     latency_s: float
     misses: int
     given_up: bool
@@ -60,16 +60,16 @@ class Run(NamedTuple):
     slowest: dict[str, float]
     """The shares of the slowest requests' time: loading, queueing, reading and writing."""
 
-    def meets(self, target: Target) -> bool:
+    def meets(self, target: LatencyTarget) -> bool:
         return self.latency_s <= target.seconds and not (self.given_up or self.unplaced)
 
 
-def run(job: Job) -> Run:
+def run(job: SizingJob) -> SizingRun:
     world, target, rows = World(job.setting), job.target, job.rows
     first = len(rows) - target.judged(rows)
     at, misses = first, 0
 
-    def latency_s(request: Request) -> float:
+    def latency_s(request: SimulatedRequest) -> float:
         """So far, if it is not over."""
         ended_at = request.ended_at if target.whole_answer else request.first_token_at
         if request.error:
@@ -89,12 +89,12 @@ def run(job: Job) -> Run:
     requests = world.play(rows, hopeless)
     arrived = [r for r in requests[first:] if r.arrival.time_s <= world.clock.now]
     latencies = list(map(latency_s, arrived))
-    by_model: defaultdict[str, list[Request]] = defaultdict(list)
+    by_model: defaultdict[str, list[SimulatedRequest]] = defaultdict(list)
     for request in arrived:
         by_model[request.arrival.model].append(request)
     served = {r.arrival.model for r in requests if r.first_token_at is not None}
     slowest = sorted((r for r in arrived if r.ended_at and not r.error), key=latency_s)
-    return Run(
+    return SizingRun(
         latency_s=target.of(latencies),
         misses=sum(seconds > target.seconds for seconds in latencies),
         given_up=any(request.ended_at is None for request in requests),
@@ -114,7 +114,7 @@ def run(job: Job) -> Run:
 
 
 def _model_result(
-    requests: Sequence[Request], latencies: list[float], target: Target
+    requests: Sequence[SimulatedRequest], latencies: list[float], target: LatencyTarget
 ) -> ModelResult:
     answers = [
         (r.arrival.output_tokens - 1, r.ended_at - r.first_token_at)
@@ -132,7 +132,7 @@ def _model_result(
     )
 
 
-def _shares(requests: Sequence[Request], target: Target) -> dict[str, float]:
+def _shares(requests: Sequence[SimulatedRequest], target: LatencyTarget) -> dict[str, float]:
     spent = dict.fromkeys(("loading", "queueing", "reading", "writing"), 0.0)
     for request in requests:
         began_at = request.first_token_at or request.ended_at or 0.0

@@ -9,44 +9,44 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 
+from placement.simulator.cluster.world import Setting
 from placement.simulator.requests import Arrival
-from placement.simulator.world import Setting
-from placement.sizing.candidates import Candidate
+from placement.sizing.candidates import HardwareCandidate
 from placement.sizing.limits import changed_jobs
-from placement.sizing.runs import Job, Run, Target
+from placement.sizing.runs import LatencyTarget, SizingJob, SizingRun
 from placement.sizing.traffic import sample
 
 SAMPLE_MARGIN = 2
 """The sample rules out a candidate that misses the target this many times as often as it may."""
 
-RunAll = Callable[[Sequence[Job]], list[Run]]
+RunAll = Callable[[Sequence[SizingJob]], list[SizingRun]]
 """Runs jobs side by side, and returns their results in order."""
 
 
 @dataclass
-class Trial:
-    candidate: Candidate
-    sampled: Run
-    runs: list[Run] = field(default_factory=list)
+class CandidateTrial:
+    candidate: HardwareCandidate
+    sampled: SizingRun
+    runs: list[SizingRun] = field(default_factory=list)
     """Of the whole traffic, one for each repeat that was run."""
 
 
 @dataclass(frozen=True)
 class Search:
-    trials: Sequence[Trial]
+    trials: Sequence[CandidateTrial]
     """Cheapest first."""
-    winner: Trial | None
-    explained: Trial
+    winner: CandidateTrial | None
+    explained: CandidateTrial
     """The winner, or else the candidate that came nearest."""
-    changes: Mapping[str, Run]
+    changes: Mapping[str, SizingRun]
     """The sample on that candidate, with one thing changed."""
 
 
 def search(
-    candidates: Sequence[Candidate],
+    candidates: Sequence[HardwareCandidate],
     settings: Mapping[str, Setting],
     repeats: Sequence[Sequence[Arrival]],
-    target: Target,
+    target: LatencyTarget,
     run_all: RunAll,
     workers: int,
     thorough: bool,
@@ -55,20 +55,22 @@ def search(
     brief = sample(repeats[0])
     allowed = SAMPLE_MARGIN * target.allowed_misses(target.judged(brief))
 
-    def job(candidate: Candidate, rows: Sequence[Arrival], most_misses: float) -> Job:
+    def job(candidate: HardwareCandidate, rows: Sequence[Arrival], most_misses: float) -> SizingJob:
         setting = replace(settings[candidate.weights], nodes=candidate.nodes)
-        return Job(setting, rows, target, inf if thorough else most_misses)
+        return SizingJob(setting, rows, target, inf if thorough else most_misses)
 
-    def whole(trial: Trial, rows: Sequence[Arrival]) -> Job:
+    def whole(trial: CandidateTrial, rows: Sequence[Arrival]) -> SizingJob:
         return job(trial.candidate, rows, target.allowed_misses(target.judged(rows)))
 
-    def passes(trial: Trial) -> bool:
+    def passes(trial: CandidateTrial) -> bool:
         return all(run.meets(target) for run in trial.runs)
 
     # A short trace is run to its end, so that every candidate gets a true figure.
     is_whole = brief is repeats[0]
     sampled = run_all([job(each, brief, inf if is_whole else allowed) for each in candidates])
-    trials = [Trial(c, run, [run] * is_whole) for c, run in zip(candidates, sampled, strict=True)]
+    trials = [
+        CandidateTrial(c, run, [run] * is_whole) for c, run in zip(candidates, sampled, strict=True)
+    ]
     hopeful = [
         t for t in trials if thorough or (t.sampled.misses <= allowed and not t.sampled.unplaced)
     ]

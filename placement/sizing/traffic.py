@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from random import Random
 
+from placement.config.quantities import parse_duration
 from placement.errors import InputError
-from placement.quantities import parse_duration
 from placement.simulator.requests import Arrival
 
 SLICES = 24

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from fit import Engine, NodeView, Pool, speed
 from fit.gpu_pace import slowed
 from fit.snapshot import GpuSpeed, Speeds
-from placement.catalogue import Catalogue
-from placement.named_models import imagined_inspection
-from placement.yaml_file import load_record
+from placement.config.catalogue import Catalogue
+from placement.config.yaml_file import load_record
+from placement.hardware.named_models import hypothetical_inspection
 from roost.api.snapshots import Snapshot
 from roost.api.traces import LEAST_SAMPLES, lone_streams
 
@@ -34,7 +34,7 @@ def measured_speeds(trace: "pd.DataFrame", snapshot: Snapshot) -> Snapshot:
         own = streams[streams["model"] == model]
         if own.empty or parts[model] > 1 or len({gpu.name for gpu in gpus}) != 1:
             continue
-        shape = imagined_inspection(catalogue.models[model]).shapes[launch.engine]
+        shape = hypothetical_inspection(catalogue.models[model]).shapes[launch.engine]
         if any(speed.ram_shares(shape, launch)):
             continue
         pace = speed.pace(shape, launch, speed.machine_of(node, gpus)._replace(speeds=()))

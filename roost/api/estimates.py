@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from fit.units import format_size
 from placement.errors import InputError
 from roost.api import html
-from roost.commands import estimate as command
+from roost.cli.commands import estimate as command
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,9 +11,9 @@ from typing import Self
 
 import yaml
 
-from placement.catalogue import Catalogue
+from placement.config.catalogue import Catalogue
+from placement.config.yaml_file import load_record
 from placement.errors import RoostError
-from placement.yaml_file import load_record
 from roost.api.live import Cluster
 from roost.api.snapshots import Config
 
@@ -43,7 +43,7 @@ class OwnCluster(Cluster):
         # The order of a schema's keys is part of its profile.
         content = catalogue.model_dump(mode="json", exclude_defaults=True)
         file.write_text(yaml.dump(content, Dumper=_Quoting, sort_keys=False))
-        command = [sys.executable, "-m", "roost.api.tethered", str(file), f"--port={port}"]
+        command = [sys.executable, "-m", "roost.api.exit_with_parent", str(file), f"--port={port}"]
         with log.open("wb") as output:
             # In a session of its own, so that interrupting a cell does not stop it.
             self._process = subprocess.Popen(

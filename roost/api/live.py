@@ -4,9 +4,9 @@ import io
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from placement import snapshot_json
+from placement.hardware import snapshot_json
 from placement.overview import Segment, overview
-from placement.simulator.traces import TraceLike, load_trace
+from placement.simulator.traces.trace import TraceLike, load_trace
 from roost.api import html
 from roost.api.replay import replay
 from roost.api.snapshots import Snapshot

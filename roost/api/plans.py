@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 import fit
 from fit import speed
 from fit.units import format_duration, format_size
-from roost import planning
-from roost.api import html
+from roost.api import html, planning
 from roost.api.snapshots import Config, Machines, as_hardware
-from roost.plan_text import place
+from roost.cli.plan_text import place
 
 if TYPE_CHECKING:
     import pandas as pd

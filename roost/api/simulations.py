@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from fit.units import format_duration
 from placement import simulator
-from placement.catalogue import Catalogue
+from placement.config.catalogue import Catalogue
+from placement.config.yaml_file import load_record
 from placement.simulator import Outcome, Result, Stay, Traits
-from placement.simulator.traces import Trace, TraceLike, load_trace
-from placement.yaml_file import load_record
+from placement.simulator.traces.trace import Trace, TraceLike, load_trace
 from roost.api import html
 from roost.api.snapshots import Config, Machines, as_hardware
 

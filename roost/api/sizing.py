@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fit
-from placement.catalogue import Catalogue
+from placement.config.catalogue import Catalogue
+from placement.config.quantities import parse_duration
+from placement.config.yaml_file import load_record
 from placement.errors import InputError
-from placement.quantities import parse_duration
 from placement.simulator import workloads
 from placement.simulator.experiment import setting_of
 from placement.simulator.results import assumptions
-from placement.simulator.traces import Trace, TraceLike, load_trace
+from placement.simulator.traces.trace import Trace, TraceLike, load_trace
 from placement.sizing import report
 from placement.sizing.candidates import LISTED, Machines, candidates_of, catalogues_of
-from placement.sizing.runs import Target
+from placement.sizing.runs import LatencyTarget
 from placement.sizing.search import search
 from placement.sizing.traffic import per_second, resampled, usual_repeats
-from placement.yaml_file import load_record
 from roost.api import html
 from roost.api.snapshots import Config, Snapshot
-from roost.workers import workers as open_workers
+from roost.api.workers import workers as open_workers
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -160,7 +160,7 @@ def size(
         traffic = given
         variations = [list(traffic.rows)]
         variations += [resampled(traffic.rows, seed + repeat) for repeat in range(1, repeats)]
-    goal = Target(target_s, percentile, whole_answer, min(WARM_UP_S, traffic.span_s / 5))
+    goal = LatencyTarget(target_s, percentile, whole_answer, min(WARM_UP_S, traffic.span_s / 5))
 
     with open_workers(workers, ray_address, progress) as (run_all, at_once):
         found = search(candidates, settings, variations, goal, run_all, at_once, thorough)

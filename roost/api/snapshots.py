@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import fit
+from placement.config.quantities import parse_size
+from placement.config.yaml_file import load_record
 from placement.errors import InputError
-from placement.hardware import Hardware
-from placement.quantities import parse_size
+from placement.hardware.file import Hardware
 from placement.simulator.experiment import emptied
-from placement.yaml_file import load_record
 
 
 @dataclass(frozen=True)

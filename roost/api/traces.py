@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fit.snapshot import RAM
 from placement.simulator import Traits
-from placement.simulator.traces import load_trace
+from placement.simulator.traces.trace import load_trace
 from roost.api.snapshots import Snapshot
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
-from placement.catalogue import ModelSpec
-from placement.catalogue.names import check_name
+from placement.config.catalogue import ModelSpec
+from placement.config.catalogue.names import check_name
+from placement.config.yaml_file import problem_of
 from placement.errors import InputError
-from placement.yaml_file import problem_of
 from serve_apps.engines.command_lines import Entry
 
 MAX_MODELS = 10_000

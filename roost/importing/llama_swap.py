@@ -11,9 +11,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from fit.launch import Engine
-from placement.catalogue import ModelSpec
+from placement.config.catalogue import ModelSpec
+from placement.config.yaml_file import load_yaml
 from placement.errors import InputError
-from placement.yaml_file import load_yaml
 from roost.importing.imported import MAX_MODELS, Imported
 from roost.importing.other_servers import as_command
 from serve_apps.engines.command_lines import Entry, Note

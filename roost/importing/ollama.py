@@ -16,7 +16,7 @@ import msgspec
 from fit.units import MiB
 from placement.errors import InputError, ModelError
 from placement.headers.gguf_file import read_header
-from placement.store.disk import describe_os_error, short_key
+from placement.models.store.disk import describe_os_error, short_key
 from roost.importing.go_template import Untranslatable, to_jinja
 from roost.importing.imported import MAX_MODELS, Imported
 from serve_apps.engines.command_lines import Entry, layers_on_gpu

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from fit.units import GiB, MiB
-from placement.catalogue import EngineSettings
+from placement.config.catalogue import EngineSettings
+from placement.config.yaml_file import load_record
 from placement.errors import InputError
 from placement.probes import Prober
-from placement.yaml_file import load_record
 from serve_apps.engines.command_lines import Entry, Note, full_path
 
 CONTAINERS = ("docker", "podman", "nerdctl")
@@ -30,7 +30,7 @@ def as_command(
     if not any(sizes):
         raise InputError(
             f"its command for {name} names no model file on this machine, so its memory is not "
-            "known; add it by hand, as docs/other-servers.md describes"
+            "known; add it by hand, as docs/reference/other-servers.md describes"
         )
     at = sizes.index(max(sizes))
     words[at] = words[at].removesuffix(values[at]) + "{model}"

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from fit.snapshot import Abilities
-from placement.catalogue import EngineSettings, ModelSpec
-from placement.failures import Cause, Failure
-from serve_apps.engines.group import ProcessGroup
-from serve_apps.engines.guard import Guard
+from fit.snapshot import Capabilities
+from placement.config.catalogue import EngineSettings, ModelSpec
+from placement.protocol.failures import Cause, Failure
 from serve_apps.engines.interface import EngineFailed, EngineOrder, PartOrder
-from serve_apps.engines.log import log_name
-from serve_apps.engines.process import GuardedProcess
+from serve_apps.engines.process.group import ProcessGroup
+from serve_apps.engines.process.guard import Guard
+from serve_apps.engines.process.guarded import GuardedProcess
+from serve_apps.engines.process.log import log_name
 
 
 def launcher_command(module: str, *, site_packages: bool = False) -> list[str]:
@@ -25,7 +25,7 @@ def launcher_command(module: str, *, site_packages: bool = False) -> list[str]:
     return [sys.executable, "-I" if site_packages else "-IS", "-c", code]
 
 
-class Site:
+class HostContext:
     """Where one host's engines run: their folders, their guard and the cores that they share."""
 
     def __init__(self, run_dir: Path, log_dir: Path, cores: int) -> None:
@@ -82,7 +82,7 @@ class Adapter(ABC):
         return cls(engines.get(name, EngineSettings()))
 
     @abstractmethod
-    def abilities(self) -> Abilities | None:
+    def abilities(self) -> Capabilities | None:
         """None if it is not installed. May block. A named binary has passed its checksum."""
 
     @abstractmethod
@@ -90,9 +90,9 @@ class Adapter(ABC):
         """Raise `InputError`, beginning with the key, for settings that it refuses."""
 
     @abstractmethod
-    async def start(self, order: EngineOrder, site: Site) -> GuardedProcess:
+    async def start(self, order: EngineOrder, site: HostContext) -> GuardedProcess:
         """Return once the process exists. The order has passed `check`. Raises `EngineFailed`."""
 
-    async def lend(self, order: PartOrder, site: Site) -> GuardedProcess:
+    async def lend(self, order: PartOrder, site: HostContext) -> GuardedProcess:
         """Like `start`, for a later part of a split instance that reads no model files."""
         raise NotImplementedError(f"{order.placement.launch.engine} has no such parts")

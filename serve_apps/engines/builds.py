@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from placement.home import roost_home
-from placement.stored import replace_file
+from placement.storage.files import replace_file
+from placement.storage.home import roost_home
 
 _TIMEOUT_S = 60
 

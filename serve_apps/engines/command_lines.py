@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from placement.catalogue.source import anchored
+from placement.config.catalogue.source import anchored
 from placement.errors import InputError
 
 ALL_LAYERS = 99

@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from placement.catalogue import EngineSettings
+from placement.config.catalogue import EngineSettings
 from placement.errors import InputError, RoostError
-from placement.failures import Cause, Failure
 from placement.probes.cgroup import Cgroup
 from placement.probes.host import usable_cores
-from serve_apps.engines.adapter import Site
-from serve_apps.engines.cores import CoreSharing
+from placement.protocol.failures import Cause, Failure
+from serve_apps.engines.adapter import HostContext
 from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess, PartOrder
-from serve_apps.engines.log import prune_logs
-from serve_apps.engines.page_cache import read_ahead
-from serve_apps.engines.process import GuardedProcess
+from serve_apps.engines.process.cores import CoreSharing
+from serve_apps.engines.process.guarded import GuardedProcess
+from serve_apps.engines.process.log import prune_logs
+from serve_apps.engines.process.page_cache import read_ahead
 from serve_apps.engines.registry import adapters, check_settings, verify_binary
 
 ROOT = Path("/")
@@ -27,7 +27,7 @@ class EngineHost:
         self, settings: Mapping[str, EngineSettings], run_dir: Path, log_dir: Path
     ) -> None:
         log_dir.mkdir(parents=True, exist_ok=True)
-        self._site = Site(run_dir, log_dir, usable_cores(ROOT, Cgroup(ROOT)))
+        self._site = HostContext(run_dir, log_dir, usable_cores(ROOT, Cgroup(ROOT)))
         self._adapters = adapters(settings)
         self._sharing = CoreSharing(self._site.cores)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fit.plan import Part, Placement
-from placement.catalogue import ModelSpec
+from placement.config.catalogue import ModelSpec
 from placement.errors import RoostError
-from placement.failures import Failure
-from placement.store.records import ModelFiles
+from placement.models.store.records import ModelFiles
+from placement.protocol.failures import Failure
 
 Scales = tuple[float, ...]
 """How strongly each of an instance's LoRA adapters is applied."""

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 
 from fit.launch import Engine
-from fit.snapshot import Abilities
-from placement.catalogue import EngineSettings, ModelSpec
+from fit.snapshot import Capabilities
+from placement.config.catalogue import EngineSettings, ModelSpec
 from placement.errors import RoostError
-from placement.store.records import ConfigReader
+from placement.models.store.records import ConfigReader
 from serve_apps.engines.adapter import Adapter
 from serve_apps.engines.command.adapter import CommandAdapter
 from serve_apps.engines.command_lines import CommandReader
-from serve_apps.engines.environment import check_environment
+from serve_apps.engines.llama_cpp import importing as llama_server_importing
+from serve_apps.engines.llama_cpp.adapter import LlamaServerAdapter
 from serve_apps.engines.llama_cpp_python.adapter import LlamaCppPythonAdapter
-from serve_apps.engines.llama_server import importing as llama_server_importing
-from serve_apps.engines.llama_server.adapter import LlamaServerAdapter
+from serve_apps.engines.process.environment import check_environment
 from serve_apps.engines.vllm import importing as vllm_importing
 from serve_apps.engines.vllm.adapter import VllmAdapter
 from serve_apps.engines.vllm.asking import VllmConfigReader
@@ -35,14 +35,14 @@ def adapters(settings: Mapping[str, EngineSettings]) -> dict[Engine, Adapter]:
     return {engine: adapter.configured(engine, settings) for engine, adapter in ADAPTERS.items()}
 
 
-def discover(settings: Mapping[str, EngineSettings]) -> dict[Engine, Abilities]:
+def discover(settings: Mapping[str, EngineSettings]) -> dict[Engine, Capabilities]:
     """The installed engines. Blocks. A broken one is listed, so that loading it names its fault."""
     found = {}
     for engine, adapter in adapters(settings).items():
         try:
             verify_binary(adapter.settings)
         except RoostError:
-            found[engine] = Abilities(build="fails its sha256", gpu=True)
+            found[engine] = Capabilities(build="fails its sha256", gpu=True)
         else:
             if abilities := adapter.abilities():
                 found[engine] = abilities
@@ -57,7 +57,7 @@ def config_reader(settings: Mapping[str, EngineSettings]) -> ConfigReader:
 def verify_binary(settings: EngineSettings) -> None:
     """Raise `RoostError` if a named binary is not the one that its `sha256` names. Blocks."""
     if settings.binary and settings.sha256 and settings.binary.is_file():
-        from placement.store import verify
+        from placement.models.store import verify
 
         verify(settings.binary, settings.sha256)
 

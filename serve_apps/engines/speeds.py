@@ -8,10 +8,10 @@ from typing import Literal
 import msgspec
 
 from fit.snapshot import Speeds
-from placement.home import roost_home
 from placement.probes.cgroup import Cgroup
 from placement.probes.host import usable_cores
-from placement.stored import replace_file
+from placement.storage.files import replace_file
+from placement.storage.home import roost_home
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from placement.catalogue.schema import Task
+from placement.config.catalogue.schema import Task
 from serve_apps.apis import APIS
 from serve_apps.engines.interface import EngineOrder, Unsupported
 

@@ -1,13 +1,13 @@
 """Who may call what."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from placement.named_keys import ADMIN_KEY_NAME, API_KEY_NAME, HANDLE_KEY_NAME, digest
+from placement.storage.named_keys import ADMIN_KEY_NAME, API_KEY_NAME, HANDLE_KEY_NAME, digest
 from serve_apps.addresses import is_loopback
 from serve_apps.apis import APIS
 from serve_apps.calls import ApiError
@@ -21,12 +21,16 @@ _FOREIGN = (
 )
 
 
-class Need(Enum):
+class Permission(Enum):
     NOTHING = auto()
     USE = auto()
     OPERATE = auto()
     CONFIGURE = auto()
     """A catalogue names programs to run, so this needs a key even on loopback."""
+
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Endpoint = tuple[str, str, Permission, Handler]
 
 
 @dataclass(slots=True)
@@ -60,9 +64,9 @@ class Keys:
     def required(self) -> bool:
         return self.api is not None or self.named is not None
 
-    def check(self, request: web.Request, need: Need, origins: Collection[str] = ()) -> str:
+    def check(self, request: web.Request, need: Permission, origins: Collection[str] = ()) -> str:
         """Returns the name of the request's key, or raises `ApiError`."""
-        if need is Need.NOTHING:
+        if need is Permission.NOTHING:
             return ""
         self._check_site(request, origins)
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
@@ -72,7 +76,11 @@ class Keys:
             message = "Send one of Roost's keys as a bearer token or in x-api-key."
             raise ApiError("invalid_api_key", message)
         operates = not self.admin_operates and (API_KEY_NAME in names or not self.required)
-        if need is Need.USE or ADMIN_KEY_NAME in names or (need is Need.OPERATE and operates):
+        if (
+            need is Permission.USE
+            or ADMIN_KEY_NAME in names
+            or (need is Permission.OPERATE and operates)
+        ):
             return names[0] if names else ""
         raise ApiError("forbidden", "This needs the admin key (ROOST_ADMIN_KEY).")
 

@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 
 from fit.units import KiB
-from placement.catalogue import ModelSpec
+from placement.config.catalogue import ModelSpec
 from serve_apps.apis import APIS, EMBEDDINGS, RERANK
 from serve_apps.calls import Call, inputs_of
-from serve_apps.gateway.fields import invalid
-from serve_apps.gateway.lengths import full_context
-from serve_apps.gateway.truncation import FIELDS, Ask, Truncation, asks_for_truncation
+from serve_apps.gateway.requests.fields import invalid
+from serve_apps.gateway.requests.lengths import full_context
+from serve_apps.gateway.requests.truncation import FIELDS, Ask, Truncation, asks_for_truncation
 
 BATCH_INPUTS = 128
 BATCH_BYTES = 256 * KiB

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from placement.retries import ENGINE_RETRIES, pause_s
+from placement.protocol.retries import ENGINE_RETRIES, pause_s
 from placement.scheduler.commands import Route
 from serve_apps.calls import ApiError, Broken, Call, Missed, Reply, Runners, read_head
 from serve_apps.gateway.routing import Router
@@ -21,7 +21,7 @@ BYTES_PER_TOKEN = 3
 
 
 @dataclass(slots=True)
-class Answer:
+class EngineAnswer:
     route: Route
     reply: Reply
     head: bytes
@@ -52,7 +52,7 @@ class Dispatcher:
 
     async def answer(
         self, call: Call, may_evict: bool, timeout_s: float, min_context: int = 0
-    ) -> Answer:
+    ) -> EngineAnswer:
         """The caller must `finish` what this returns.
 
         A prompt that is too long for a shrunken instance asks for a larger one.
@@ -87,7 +87,7 @@ class Dispatcher:
         if not in_flight[route.instance]:
             del in_flight[route.instance]
 
-    async def _reach(self, search: _Search, min_context: int) -> Answer:
+    async def _reach(self, search: _Search, min_context: int) -> EngineAnswer:
         """Go on to another instance while one does not take the request, or fails under it."""
         call = search.call
         while True:
@@ -138,12 +138,12 @@ class Dispatcher:
         search.route = self._router.choose(routes, search.call)
         return search.route
 
-    async def _try(self, route: Route, call: Call, cold: bool) -> Answer:
+    async def _try(self, route: Route, call: Call, cold: bool) -> EngineAnswer:
         self._router.in_flight[route.instance] += 1
         reply = None
         try:
             reply = await self._runners.open(route, call)
-            return Answer(route, reply, await read_head(reply), cold)
+            return EngineAnswer(route, reply, await read_head(reply), cold)
         except BaseException:
             self.finish(route, reply)
             raise

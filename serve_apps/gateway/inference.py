@@ -11,32 +11,30 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import web
 
-from placement.catalogue import Catalogue
-from placement.catalogue.schema import MEDIA_TASKS
+from placement.config.catalogue import Catalogue
+from placement.config.catalogue.schema import MEDIA_TASKS
 from placement.scheduler.commands import Route
 from serve_apps.apis import APIS, COUNT_TOKENS, MESSAGES
 from serve_apps.calls import ApiError, Call, Waits
 from serve_apps.engines.lora import VARIANT
 from serve_apps.gateway.access import VISIT
 from serve_apps.gateway.batches import answer_in_batches, is_batched
-from serve_apps.gateway.blocks import plain_blocks
-from serve_apps.gateway.bodies import Bodies, decode_request
-from serve_apps.gateway.defaults import add_defaults
-from serve_apps.gateway.dispatch import Answer, Dispatcher
+from serve_apps.gateway.dialects.anthropic import plain_blocks
+from serve_apps.gateway.dialects.openai import Mend, mends_for, plain_tools, renamed
+from serve_apps.gateway.dispatch import Dispatcher, EngineAnswer
 from serve_apps.gateway.errors import error_event, internal_error
-from serve_apps.gateway.fields import check_fields, drop_nulls
-from serve_apps.gateway.lengths import refuse_too_long
 from serve_apps.gateway.profiles import ProfileUse
-from serve_apps.gateway.replies import Mend, mends_for, renamed
+from serve_apps.gateway.requests.bodies import Bodies, decode_request
+from serve_apps.gateway.requests.fields import add_defaults, check_fields, drop_nulls
+from serve_apps.gateway.requests.lengths import refuse_too_long
 from serve_apps.gateway.streams import PING, Stream
-from serve_apps.gateway.tools import plain_tools
 
 EVENTS = "text/event-stream"
 JSON = "application/json"
 
 
 @dataclass(slots=True)
-class Outcome:
+class RequestOutcome:
     """How one request for a known model went, for metrics and traces."""
 
     model: str
@@ -60,7 +58,7 @@ class Outcome:
 
 
 @dataclass(slots=True)
-class Job:
+class CheckedRequest:
     """A checked request, and what its reply needs."""
 
     call: Call
@@ -90,7 +88,7 @@ class Job:
 
 class Inference:
     def __init__(self, catalogue: Callable[[], Catalogue], dispatcher: Dispatcher) -> None:
-        self.observers: list[Callable[[Outcome], None]] = []
+        self.observers: list[Callable[[RequestOutcome], None]] = []
         self._catalogue = catalogue
         self._dispatcher = dispatcher
         self.bodies = Bodies(catalogue)
@@ -104,11 +102,11 @@ class Inference:
             return await self.run(request, job, catalogue, arrived_at)
 
     async def run(
-        self, request: web.Request, job: Job, catalogue: Catalogue, arrived_at: float
+        self, request: web.Request, job: CheckedRequest, catalogue: Catalogue, arrived_at: float
     ) -> web.StreamResponse:
         """Answer `request` with the reply to `job`, which may be a translation of it."""
         call, visit = job.call, request[VISIT]
-        outcome = Outcome(call.model, call.path, arrived_at, call.request, key=visit.key)
+        outcome = RequestOutcome(call.model, call.path, arrived_at, call.request, key=visit.key)
         visit.recorded = True
         stream = Stream(request, job.stream_type, job.headers, catalogue.policy.stall_timeout / 2)
         if job.streamed:
@@ -127,12 +125,17 @@ class Inference:
                 observe(outcome)
 
     async def _respond(
-        self, request: web.Request, job: Job, stream: Stream, outcome: Outcome, catalogue: Catalogue
+        self,
+        request: web.Request,
+        job: CheckedRequest,
+        stream: Stream,
+        outcome: RequestOutcome,
+        catalogue: Catalogue,
     ) -> web.StreamResponse:
         call, policy, dispatcher = job.call, catalogue.policy, self._dispatcher
         evict = may_evict(request)
 
-        async def begin(call: Call) -> Answer:
+        async def begin(call: Call) -> EngineAnswer:
             call.key, call.waits = outcome.key, outcome.waits
             answer = await dispatcher.answer(call, evict, policy.queue_timeout, job.min_context)
             outcome.cold |= answer.cold
@@ -197,13 +200,15 @@ def resolve(catalogue: Catalogue, name: object) -> str:
     return model
 
 
-def job_for(path: str, body: bytes, request: dict[str, Any], catalogue: Catalogue) -> Job:
+def job_for(
+    path: str, body: bytes, request: dict[str, Any], catalogue: Catalogue
+) -> CheckedRequest:
     """`request` is `body`, decoded. What can be refused here costs no load and no eviction."""
     api = APIS[path]
     changed = b"null" in body and drop_nulls(request)
     if catalogue.profiles and (use := ProfileUse.named(catalogue, request.get("model"))):
         headers = {"x-roost-profile": f"{quote(use.name)}@{use.digest}"}
-        return Job(use.call(path, request), headers, profile=use)
+        return CheckedRequest(use.call(path, request), headers, profile=use)
     model = resolve(catalogue, request.get("model"))
     spec = catalogue.models[model]
     ignored = check_fields(api, request, spec)
@@ -219,7 +224,7 @@ def job_for(path: str, body: bytes, request: dict[str, Any], catalogue: Catalogu
         request[api.output_limits[0]], changed = spec.max_tokens, True
     changed |= request.pop(VARIANT, None) is not None
     variant = catalogue.resolve_listed(request["model"]) if spec.variants else model
-    job = Job(call, mends=mends_for(api, request))
+    job = CheckedRequest(call, mends=mends_for(api, request))
     if variant and variant != model:
         request[VARIANT], changed = variant, True
         job.mends.append(renamed(model, variant))
@@ -247,7 +252,7 @@ def placement_header(route: Route) -> str:
 
 
 async def _stream(
-    stream: Stream, job: Job, answer: Answer, outcome: Outcome, path: str
+    stream: Stream, job: CheckedRequest, answer: EngineAnswer, outcome: RequestOutcome, path: str
 ) -> web.StreamResponse:
     previous, sent = b"", answer.head
 

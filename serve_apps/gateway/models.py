@@ -7,8 +7,8 @@ from typing import Any
 
 from aiohttp import web
 
-from placement.catalogue import Catalogue, ModelSpec
-from placement.scheduler.listing import Listed
+from placement.config.catalogue import Catalogue, ModelSpec
+from placement.scheduler.listing import ListedModel
 from serve_apps.calls import ApiError
 from serve_apps.gateway.errors import json_response
 from serve_apps.gateway.inference import resolve
@@ -27,7 +27,7 @@ def model_behind(catalogue: Catalogue, asked: object) -> str:
     return catalogue.model_of(use.name) if use else resolve(catalogue, asked)
 
 
-def _as_entry(listed: Listed, name: str, model: str) -> Listed:
+def _as_entry(listed: ListedModel, name: str, model: str) -> ListedModel:
     return listed.of_entry(None if name == model else name)
 
 
@@ -39,7 +39,7 @@ class Models:
         self.catalogue = catalogue
         self.started_at = int(time.time())
         self._ask = ask
-        self._facts: dict[str, tuple[ModelSpec, float, Listed]] = {}
+        self._facts: dict[str, tuple[ModelSpec, float, ListedModel]] = {}
 
     async def serve_all(self, _: web.Request) -> web.Response:
         listed, catalogue = await self.listed(), self.catalogue()
@@ -54,14 +54,14 @@ class Models:
             self._json(name, _as_entry(await self.one(model), name, model), catalogue)
         )
 
-    async def loaded(self) -> dict[str, Listed]:
+    async def loaded(self) -> dict[str, ListedModel]:
         """Raises `ApiError` if the controller does not answer, as an empty list would be untrue."""
         return dict(await self._ask("listing", True))
 
-    async def listed(self) -> dict[str, Listed]:
+    async def listed(self) -> dict[str, ListedModel]:
         """Every model, and then every profile."""
         known = await self._known("listing", False) or {}
-        catalogue, unknown = self.catalogue(), Listed()
+        catalogue, unknown = self.catalogue(), ListedModel()
         listed = {
             name: _as_entry(known.get(model, unknown), name, model)
             for model, spec in catalogue.models.items()
@@ -69,10 +69,10 @@ class Models:
         }
         return listed | {name: listed[catalogue.model_of(name)] for name in catalogue.profiles}
 
-    async def one(self, model: str) -> Listed:
-        return await self._known("describe", model, READING_S, wait_s=READING_S) or Listed()
+    async def one(self, model: str) -> ListedModel:
+        return await self._known("describe", model, READING_S, wait_s=READING_S) or ListedModel()
 
-    async def facts(self, model: str) -> Listed:
+    async def facts(self, model: str) -> ListedModel:
         """For checking requests, which seldom have to wait for the controller. Its state is old."""
         spec, now = self.catalogue().models[model], time.monotonic()
         kept = self._facts.get(model)
@@ -88,7 +88,7 @@ class Models:
         except (ApiError, TimeoutError):
             return None
 
-    def _json(self, name: str, model: Listed, catalogue: Catalogue) -> dict[str, object]:
+    def _json(self, name: str, model: ListedModel, catalogue: Catalogue) -> dict[str, object]:
         entry = {
             "id": name,
             "object": "model",

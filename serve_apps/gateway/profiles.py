@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from placement.catalogue import Catalogue
-from placement.catalogue.json_schemas import validator_of
+from placement.config.catalogue import Catalogue
+from placement.config.catalogue.json_schemas import validator_of
 from serve_apps.calls import ApiError, Call
 from serve_apps.engines.lora import VARIANT
 

@@ -7,8 +7,8 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
-from placement.catalogue import Catalogue
-from placement.mail import Follow, Loading, ToController
+from placement.config.catalogue import Catalogue
+from placement.protocol.messages import Loading, ResendRoutes, ToController
 from placement.scheduler.commands import Deny, Grant, PublishRoutes, Route
 from placement.scheduler.events import KeepAliveAsked, WaiterArrived, WaiterLeft
 from serve_apps.calls import ApiError, Call, Waits
@@ -148,7 +148,7 @@ class Router:
         known = self._routes[model]
         self._routes[model] = tuple(r for r in known if r.instance != route.instance)
         if 0 < len(self._routes[model]) < len(known):
-            asyncio.get_running_loop().call_later(RECHECK_S, self._send, Follow((model,)))
+            asyncio.get_running_loop().call_later(RECHECK_S, self._send, ResendRoutes((model,)))
 
     def deliver(self, letter: Grant | Deny | PublishRoutes | Loading) -> None:
         if isinstance(letter, PublishRoutes):
@@ -163,7 +163,7 @@ class Router:
     def introduce(self) -> None:
         """Tell a new controller what this gateway follows and waits for."""
         self._kept_alive.clear()
-        self._send(Follow(tuple(self._routes)))
+        self._send(ResendRoutes(tuple(self._routes)))
         for waiter, _ in self._waiting.values():
             self._send(waiter)
 

@@ -1,7 +1,7 @@
 """The HTTP server: its routes, who may call each, and its limits."""
 
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -9,21 +9,27 @@ from aiohttp.http import HttpProcessingError
 from fit.units import format_size
 from serve_apps.apis import APIS
 from serve_apps.calls import ApiError
-from serve_apps.gateway.access import VISIT, Keys, Need, Visit, welcome_pages
-from serve_apps.gateway.bodies import MAX_BODY_BYTES
+from serve_apps.gateway.access import (
+    VISIT,
+    Endpoint,
+    Handler,
+    Keys,
+    Permission,
+    Visit,
+    welcome_pages,
+)
+from serve_apps.gateway.admin.operations import Operations
+from serve_apps.gateway.dialects.ollama.inference import KINDS, OllamaInference
+from serve_apps.gateway.dialects.ollama.listing import OllamaListing
 from serve_apps.gateway.errors import error_response, internal_error
 from serve_apps.gateway.inference import Inference
 from serve_apps.gateway.models import Models
-from serve_apps.gateway.ollama.inference import KINDS, OllamaInference
-from serve_apps.gateway.ollama.listing import OllamaListing
-from serve_apps.gateway.operations import Operations
+from serve_apps.gateway.requests.bodies import MAX_BODY_BYTES
 
 MAX_HEADERS = 128
 MAX_HEADER_BYTES = 8190
 BACKLOG = 2048
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-Endpoint = tuple[str, str, Need, Handler]
 Origins = Callable[[], Collection[str]]
 Refused = Callable[[Visit, str, str], None]
 """Takes the route and the error's code of an inference request that was turned away."""
@@ -37,20 +43,26 @@ def endpoints(inference: Inference, operations: Operations) -> list[Endpoint]:
     ollama = OllamaInference(operations.catalogue, inference, models, operations.router)
     ollama_lists = OllamaListing(models)
     return [
-        *(("POST", path, Need.USE, inference.handle) for path in APIS),
-        *((method, "/health", Need.NOTHING, operations.health) for method in ("GET", "HEAD")),
-        *((method, "/health/live", Need.NOTHING, operations.live) for method in ("GET", "HEAD")),
-        ("GET", "/v1/models", Need.USE, models.serve_all),
-        ("GET", "/v1/models/{name:.+}", Need.USE, models.serve_one),
-        *(("POST", path, Need.USE, ollama.handle) for path in KINDS),
-        *((method, path, Need.USE, handler) for method, path, handler in ollama_lists.routes()),
+        *(("POST", path, Permission.USE, inference.handle) for path in APIS),
+        *((method, "/health", Permission.NOTHING, operations.health) for method in ("GET", "HEAD")),
+        *(
+            (method, "/health/live", Permission.NOTHING, operations.live)
+            for method in ("GET", "HEAD")
+        ),
+        ("GET", "/v1/models", Permission.USE, models.serve_all),
+        ("GET", "/v1/models/{name:.+}", Permission.USE, models.serve_one),
+        *(("POST", path, Permission.USE, ollama.handle) for path in KINDS),
+        *(
+            (method, path, Permission.USE, handler)
+            for method, path, handler in ollama_lists.routes()
+        ),
         # Ollama's command line asks this before anything else.
-        ("HEAD", "/", Need.NOTHING, operations.live),
-        ("GET", "/roost/status", Need.USE, operations.status),
-        ("POST", "/roost/plan", Need.USE, operations.plan),
-        ("POST", "/roost/load", Need.OPERATE, operations.load),
-        ("POST", "/roost/unload", Need.OPERATE, operations.unload),
-        ("POST", "/roost/down", Need.OPERATE, operations.down),
+        ("HEAD", "/", Permission.NOTHING, operations.live),
+        ("GET", "/roost/status", Permission.USE, operations.status),
+        ("POST", "/roost/plan", Permission.USE, operations.plan),
+        ("POST", "/roost/load", Permission.OPERATE, operations.load),
+        ("POST", "/roost/unload", Permission.OPERATE, operations.unload),
+        ("POST", "/roost/down", Permission.OPERATE, operations.down),
     ]
 
 
@@ -64,7 +76,7 @@ async def listen(
 ) -> web.AppRunner:
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     welcome_pages(app, keys, origins)
-    for method, path, need, handler in (*routes, ("*", "/{path:.*}", Need.USE, _no_route)):
+    for method, path, need, handler in (*routes, ("*", "/{path:.*}", Permission.USE, _no_route)):
         inference = method == "POST" and not path.startswith("/roost/")
         guarded = _guarded(handler, keys, need, origins, refused if inference else None)
         app.router.add_route(method, path, guarded)
@@ -83,7 +95,7 @@ async def listen(
 
 
 def _guarded(
-    handler: Handler, keys: Keys, need: Need, origins: Origins, refused: Refused | None
+    handler: Handler, keys: Keys, need: Permission, origins: Origins, refused: Refused | None
 ) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         visit = request[VISIT] = Visit()

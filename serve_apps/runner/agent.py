@@ -9,27 +9,27 @@ from pathlib import Path
 
 from fit.launch import Engine
 from fit.plan import Placement
-from fit.snapshot import Abilities
-from placement import orders
-from placement.catalogue import Catalogue
+from fit.snapshot import Capabilities
+from placement.config.catalogue import Catalogue
 from placement.errors import ModelError, RoostError
-from placement.failures import Cause, Failure
-from placement.mail import ToController
 from placement.node import commands as do
 from placement.node import events as on
 from placement.node.machine import Node
 from placement.probes import Prober, Sample
+from placement.protocol import orders
+from placement.protocol.failures import Cause, Failure
+from placement.protocol.messages import ToController
 from placement.scheduler.commands import Route
 from placement.scheduler.events import NodeReported
 from serve_apps.calls import Call, Reply
 from serve_apps.engines import EngineFailed, EngineHost, EngineOrder, EngineProcess, discover
-from serve_apps.engines.page_cache import read_ahead
+from serve_apps.engines.process.page_cache import read_ahead
 from serve_apps.runner.conversations import Conversations
-from serve_apps.runner.library import Library
-from serve_apps.runner.network import Network, needs_files, permitted
+from serve_apps.runner.engine_handle import EngineHandle
+from serve_apps.runner.model_library import ModelLibrary
+from serve_apps.runner.network import SplitNetwork, needs_files, permitted
 from serve_apps.runner.sampling import Sampler
-from serve_apps.runner.served import Served
-from serve_apps.runner.traffic import Traffic
+from serve_apps.runner.tracker import RequestTracker
 from serve_apps.tasks import Tasks
 
 REDISCOVER_S = 10.0
@@ -46,7 +46,7 @@ class Agent:
         run_dir: Path,
         log_dir: Path,
         ram_reserve_share: float = 0.0,
-        network: Network | None = None,
+        network: SplitNetwork | None = None,
     ) -> None:
         self._network, self._started_with = network, catalogue
         engines = self._discover()
@@ -54,17 +54,17 @@ class Agent:
         self._sampler = Sampler(Prober(ram_limit_bytes, reserve_share=ram_reserve_share))
         self._host = EngineHost(catalogue.engines, run_dir, log_dir)
         self._conversations = Conversations(log_dir, catalogue.policy.saved_conversations)
-        self._library = Library(name, catalogue, engines, send)
+        self._library = ModelLibrary(name, catalogue, engines, send)
         self.node = Node(name, time.time_ns(), engines, catalogue.policy, self._sampler.latest)
-        self._served: dict[str, Served] = {}
+        self._served: dict[str, EngineHandle] = {}
         self._unwanted: set[str] = set()
         """Instances that were to be killed before their process came to be."""
-        self._busy: list[Served] = []
+        self._busy: list[EngineHandle] = []
         self._orders: asyncio.Queue[orders.Order] = asyncio.Queue()
         self._sampling = asyncio.Lock()
         self._early_tick = False
         self._tasks = Tasks()
-        self._traffic = Traffic(self.node, self._served, self._step, self._tasks)
+        self._traffic = RequestTracker(self.node, self._served, self._step, self._tasks)
 
     async def start(self) -> None:
         await self.introduce()
@@ -90,7 +90,7 @@ class Agent:
 
     async def report(self) -> None:
         """Take a live sample, and send it with the state of every instance."""
-        await self._sampled(on.Ticked)
+        await self._sampled(on.NodeTicked)
 
     def tell(self) -> None:
         """Send the state of every instance, with the latest sample."""
@@ -102,7 +102,7 @@ class Agent:
     def adopt(self, catalogue: Catalogue) -> None:
         self._library.catalogue = catalogue
         self._conversations.budget_bytes = catalogue.policy.saved_conversations
-        self._step(on.CatalogueChanged(catalogue=catalogue))
+        self._step(on.CatalogueReceived(catalogue=catalogue))
         self._tasks.spawn(self._library.survey())
 
     async def open(self, route: Route, call: Call) -> Reply:
@@ -194,7 +194,7 @@ class Agent:
             self._tasks.spawn(self._yield_ram())
             self._tasks.spawn(self.report())
 
-    def _discover(self) -> dict[Engine, Abilities]:
+    def _discover(self) -> dict[Engine, Capabilities]:
         catalogue = self._started_with
         return permitted(
             discover(catalogue.engines), self._network, catalogue.policy.trusted_network
@@ -212,7 +212,7 @@ class Agent:
         if self._conversations.ram_bytes:
             await self._conversations.yield_ram(self.node.memory.unclaimed_ram_bytes())
 
-    async def _load(self, served: Served) -> None:
+    async def _load(self, served: EngineHandle) -> None:
         await served.process.loaded()
         await self._conversations.restore(served.process, served.state_key)
 
@@ -237,7 +237,9 @@ class Agent:
             order, files = await self._library.order(instance, placement, wiring)
             await self._yield_ram()
             process = await self._host.start(order)
-            served = self._served[instance] = Served(process, files, bool(order.spec.projector))
+            served = self._served[instance] = EngineHandle(
+                process, files, bool(order.spec.projector)
+            )
             self._step(
                 on.EngineSpawned(
                     instance=instance,

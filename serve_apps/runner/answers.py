@@ -5,12 +5,12 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
+from placement.models.store.records import Inspection
 from placement.node.machine import Node
-from placement.questions import Answer, Question, ReadLogs, ReadModels
+from placement.protocol.questions import Answer, Question, ReadLogs, ReadModels
 from placement.scheduler.events import ModelInspected
-from placement.store.records import Inspection
-from serve_apps.engines.log import read_logs
-from serve_apps.runner.library import Library
+from serve_apps.engines.process.log import read_logs
+from serve_apps.runner.model_library import ModelLibrary
 from serve_apps.tasks import Tasks
 
 READERS = 2
@@ -41,7 +41,7 @@ class Answers:
     async def _read_models(self, subject: ReadModels) -> dict[str, Inspection | str]:
         """Reads them just as they would be once applied, but tells the scheduler nothing."""
         found: list[ModelInspected] = []
-        library = Library(self._node.name, subject.catalogue, self._node.engines, found.append)
+        library = ModelLibrary(self._node.name, subject.catalogue, self._node.engines, found.append)
         names = iter(subject.names)
 
         async def read() -> None:

@@ -9,11 +9,11 @@ from functools import partial
 import aiohttp
 
 from serve_apps.calls import ApiError, Broken, Call, Missed
+from serve_apps.runner.engine_handle import EngineHandle
 from serve_apps.runner.events import Events
 from serve_apps.runner.refusals import engine_error
-from serve_apps.runner.responses import Mending
+from serve_apps.runner.responses import ResponsesFixup
 from serve_apps.runner.resuming import Continuation
-from serve_apps.runner.served import Served
 
 STREAM_HEADERS = {"Connection": "close"}
 """llama.cpp often drops a connection that is reused straight after a stream."""
@@ -33,7 +33,7 @@ class Exchange:
 
     def __init__(
         self,
-        served: Served,
+        served: EngineHandle,
         call: Call,
         body: bytes,
         context: int,
@@ -66,7 +66,7 @@ class Exchange:
         self._response: aiohttp.ClientResponse | None = None
         self._events = Events(call.path)
         self._mending = (
-            Mending(call.output_tokens, context) if call.path == "/v1/responses" else None
+            ResponsesFixup(call.output_tokens, context) if call.path == "/v1/responses" else None
         )
         self._cause: ApiError | None = None
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from placement.catalogue.source import parse_source
+from placement.config.catalogue.source import parse_source
 from serve_apps.engines.interface import EngineOrder
 
 _MODEL_SUFFIXES = frozenset({".gguf", ".jinja", ".json", ".model", ".safetensors", ".txt"})

@@ -7,14 +7,14 @@ from ipaddress import ip_address, ip_network
 from fit.engines import DESCRIPTIONS
 from fit.launch import Engine
 from fit.plan import Placement
-from fit.snapshot import Abilities
+from fit.snapshot import Capabilities
 from placement.errors import RoostError
-from placement.mail import Address
+from placement.protocol.messages import Address
 from serve_apps.engines.interface import Wiring
 
 
 @dataclass(frozen=True, slots=True)
-class Network:
+class SplitNetwork:
     host: str
     addresses: Mapping[str, Address]
     """Of the other nodes, as the controller last told them."""
@@ -34,8 +34,10 @@ class Network:
 
 
 def permitted(
-    engines: Mapping[Engine, Abilities], network: Network | None, trusted_network: str | None
-) -> dict[Engine, Abilities]:
+    engines: Mapping[Engine, Capabilities],
+    network: SplitNetwork | None,
+    trusted_network: str | None,
+) -> dict[Engine, Capabilities]:
     """Neither engine authenticates a split's traffic, so a node elsewhere takes part in none."""
     trusted = bool(network and trusted_network and network.within(trusted_network))
     return {

@@ -14,7 +14,7 @@ _DATA = re.compile(rb"^(?:event: ?.*\n)?data: ?(\{.*)", re.MULTILINE)
 _IN_CONTENT = ("response.content_part.", "response.output_text.", "response.reasoning_text.")
 
 
-class Mending:
+class ResponsesFixup:
     def __init__(self, output_limit: int | None, context: int) -> None:
         self._output_limit = output_limit or context
         self._context = context

@@ -10,8 +10,8 @@ from fit.launch import Launch
 from serve_apps.apis import APIS, COUNT_TOKENS, TOKENIZE
 from serve_apps.calls import Call, choices_asked, inputs_of
 from serve_apps.runner.choices import single_requests
+from serve_apps.runner.engine_handle import EngineHandle
 from serve_apps.runner.resuming import Continuation, can_continue
-from serve_apps.runner.served import Served
 from serve_apps.runner.splicing import Json
 
 TEMPLATE_TOKENS = 256
@@ -29,7 +29,9 @@ class Terms:
     """Requests to make one by one in its place."""
 
 
-def terms_for(call: Call, request: Json, size_bytes: int, served: Served, launch: Launch) -> Terms:
+def terms_for(
+    call: Call, request: Json, size_bytes: int, served: EngineHandle, launch: Launch
+) -> Terms:
     """`request` and its size are as the engine gets it."""
     api, engine, output_tokens = APIS[call.path], served.process, call.output_tokens
     if api is TOKENIZE or api is COUNT_TOKENS:

@@ -19,13 +19,13 @@ from fit.request import FitPolicy
 from fit.room import room_bytes
 from fit.shape import ModelShape
 from fit.snapshot import RAM, Pool
-from placement import standins
-from placement.catalogue import ModelSpec
+from placement.config.catalogue import ModelSpec
 from placement.headers import read_gguf
+from placement.models import standins
+from placement.models.store.records import ModelFiles
 from placement.probes import Prober
-from placement.store.records import ModelFiles
 from serve_apps.engines import EngineFailed, EngineHost, EngineOrder, EngineProcess
-from serve_apps.selftest.report import Memory, Report, Trial
+from serve_apps.selftest.report import MemoryCheck, Report, Trial
 
 STEP_TIMEOUT_S = 150.0
 """For a start or a request. A GPU may compile its kernels on first use."""
@@ -34,7 +34,7 @@ _FIRST_WORD = 259
 """A stand-in's tokens before this are bytes and control tokens."""
 
 
-class Model(NamedTuple):
+class BenchModel(NamedTuple):
     name: str
     path: Path
     shape: ModelShape
@@ -42,7 +42,7 @@ class Model(NamedTuple):
 
 @dataclass(slots=True)
 class Running:
-    model: Model
+    model: BenchModel
     trial: Trial
     pools: Sequence[Pool]
     """Its GPUs and then RAM, as they were before it started."""
@@ -68,14 +68,14 @@ class Bench:
         self._folder = folder
         self._random = random.Random(0)
 
-    def model(self, name: str, shape: standins.Shape, *, fill: bool) -> Model:
+    def model(self, name: str, shape: standins.Shape, *, fill: bool) -> BenchModel:
         path = self._folder / f"{name}.gguf"
         if not path.exists():
             standins.write(shape, path, fill)
         with path.open("rb") as file:
-            return Model(name, path, read_gguf([file]))
+            return BenchModel(name, path, read_gguf([file]))
 
-    def trial(self, model: Model, gpus: Sequence[Pool] = (), **settings: Any) -> Trial:
+    def trial(self, model: BenchModel, gpus: Sequence[Pool] = (), **settings: Any) -> Trial:
         launch = DESCRIPTIONS[self.engine].adjusted(
             model.shape, Launch(engine=self.engine, **settings)
         )
@@ -83,7 +83,7 @@ class Bench:
 
     @asynccontextmanager
     async def running(
-        self, model: Model, trial: Trial, gpus: Sequence[Pool] = ()
+        self, model: BenchModel, trial: Trial, gpus: Sequence[Pool] = ()
     ) -> AsyncIterator[Running | None]:
         """None if there is no room for it, or it did not load."""
         sample = self.prober.sample({})
@@ -92,7 +92,7 @@ class Bench:
         footprint = DESCRIPTIONS[self.engine].footprint(model.shape, trial.launch)
         needs = [usage.total for usage in (*footprint.gpus, footprint.host)]
         trial.memory = [
-            Memory(
+            MemoryCheck(
                 pool="RAM" if pool.key == RAM else f"GPU {pool.index}",
                 estimate_bytes=need,
                 measured_bytes=None,
@@ -139,7 +139,7 @@ class Bench:
                 size -= sum(sample.held["it"].get(key, 0) for key in free)
             run.trial.memory[at] = replace(run.trial.memory[at], measured_bytes=size)
 
-    async def time_a_swap(self, model: Model, like: Trial, gpus: Sequence[Pool] = ()) -> None:
+    async def time_a_swap(self, model: BenchModel, like: Trial, gpus: Sequence[Pool] = ()) -> None:
         """From one instance of the model to another, with its file in the page cache."""
         old, new = (replace(like, memory=[]) for _ in range(2))
         async with self.running(model, old, gpus):
@@ -179,7 +179,7 @@ class Bench:
             trial.failure = f"a request failed ({type(error).__name__})"
 
 
-def _order(model: Model, launch: Launch, gpus: Sequence[Pool]) -> EngineOrder:
+def _order(model: BenchModel, launch: Launch, gpus: Sequence[Pool]) -> EngineOrder:
     part = Part(node="here", gpus=tuple(gpu.key for gpu in gpus), claims={})
     return EngineOrder(
         instance=f"selftest-{model.name}-{time.time_ns()}",

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from fit.engines import DESCRIPTIONS
 from fit.snapshot import CpuSpeed, Speeds
-from placement.standins import SHAPES
-from serve_apps.selftest.bench import Bench, Model
+from placement.models.standins import SHAPES
+from serve_apps.selftest.bench import Bench, BenchModel
 from serve_apps.selftest.report import Trial
 
 STANDIN = replace(SHAPES["llama3.2-1b"], layers=8, vocab=16384)
@@ -45,7 +45,7 @@ async def measure_cpu(bench: Bench, *, swap: bool) -> Speeds:
     return Speeds(cpu=speeds, cpu_start_s=min(starts, default=None))
 
 
-async def _take_turns(bench: Bench, model: Model, trials: list[Trial]) -> None:
+async def _take_turns(bench: Bench, model: BenchModel, trials: list[Trial]) -> None:
     """All are loaded at once and timed in turn, so that a passing load favours none of them."""
     async with AsyncExitStack() as stack:
         loaded = [await stack.enter_async_context(bench.running(model, trial)) for trial in trials]
@@ -61,7 +61,7 @@ async def _take_turns(bench: Bench, model: Model, trials: list[Trial]) -> None:
             bench.weigh(run)
 
 
-def _speed(model: Model, trial: Trial, family: list[Trial]) -> CpuSpeed:
+def _speed(model: BenchModel, trial: Trial, family: list[Trial]) -> CpuSpeed:
     """Decoding does not depend on the batch size, so the sizes share their best figure."""
     launch, size = trial.launch, model.shape.active_bytes
     decode = max(each.decode_tokens_s for each in family if each.launch.repack == launch.repack)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from fit.engines import DESCRIPTIONS
 from fit.gpu_pace import GPU_STEP_S
 from fit.snapshot import GpuSpeed, Pool, Speeds
-from placement.standins import SHAPES
-from serve_apps.selftest.bench import Bench, Model
+from placement.models.standins import SHAPES
+from serve_apps.selftest.bench import Bench, BenchModel
 from serve_apps.selftest.report import Trial
 
 TRIALS_S = 200.0
@@ -43,7 +43,7 @@ OTHERS = (
 async def measure_gpus(bench: Bench, gpus: Sequence[Pool]) -> Speeds:
     roomiest = sorted(gpus, key=lambda gpu: -(gpu.free_bytes or 0))
     deadline = time.monotonic() + TRIALS_S
-    plain: list[tuple[Model, Trial]] = []
+    plain: list[tuple[BenchModel, Trial]] = []
     for case, cards in _cases(roomiest):
         shape = replace(SHAPES[case.standin], layers=case.layers)
         model = bench.model(f"{case.standin}-{case.layers}", shape, fill=case is PLAIN)
@@ -85,7 +85,7 @@ def _cases(roomiest: Sequence[Pool]) -> Iterator[tuple[Case, Sequence[Pool]]]:
             yield case, cards
 
 
-def _speed(model: Model, trial: Trial, trials: Sequence[Trial]) -> GpuSpeed:
+def _speed(model: BenchModel, trial: Trial, trials: Sequence[Trial]) -> GpuSpeed:
     """The excess is the median, which finds what all launches share and hides no wrong estimate."""
     size, token_s = model.shape.active_bytes, 1 / trial.decode_tokens_s
     cards = [each.memory[0] for each in trials if each.gpus == trial.gpus and each.memory]

@@ -11,7 +11,7 @@ TOLERANCE_BYTES = 100 * MiB
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Memory:
+class MemoryCheck:
     pool: str
     """RAM, or a GPU by its index."""
     estimate_bytes: int
@@ -26,7 +26,7 @@ class Trial:
     launch: Launch
     gpus: tuple[str, ...]
     """The cards' names."""
-    memory: list[Memory] = field(default_factory=list)
+    memory: list[MemoryCheck] = field(default_factory=list)
     start_s: float | None = None
     prefill_tokens_s: float = 0.0
     decode_tokens_s: float = 0.0

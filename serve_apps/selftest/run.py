@@ -9,14 +9,14 @@ from itertools import zip_longest
 from pathlib import Path
 
 from fit.engines import preferred_engines, readers_of
-from fit.snapshot import Abilities, Speeds
+from fit.snapshot import Capabilities, Speeds
 from fit.units import GiB, format_size
-from placement.catalogue import EngineSettings
+from placement.config.catalogue import EngineSettings
 from placement.errors import RoostError
-from placement.home import roost_home
+from placement.models.store.disk import exclusively, require_room
 from placement.probes import Prober
 from placement.probes.sample import Sample
-from placement.store.disk import exclusively, require_room
+from placement.storage.home import roost_home
 from serve_apps.engines import EngineHost, discover
 from serve_apps.engines.speeds import store_speeds
 from serve_apps.selftest.bench import Bench
@@ -95,7 +95,7 @@ def _overrun(trial: Trial, speeds: Speeds) -> str:
     return ""
 
 
-def _merged(new: Speeds, abilities: Abilities) -> Speeds:
+def _merged(new: Speeds, abilities: Capabilities) -> Speeds:
     """What was not measured this time stays as it was."""
     old, names = abilities.speeds or Speeds(), {gpu.name for gpu in new.gpus}
     families = {row.tiled for row in new.cpu}

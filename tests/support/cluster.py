@@ -17,7 +17,7 @@ import psutil
 import yaml
 
 from roost.client import Client
-from serve_apps.embedded import EMBEDDED_ENVIRONMENT, QUIET_ENVIRONMENT
+from serve_apps.ray.embedded import EMBEDDED_ENVIRONMENT, QUIET_ENVIRONMENT
 from tests.support.loopback import own_network
 from tests.support.running import MARK, alive, eventually, free_port
 

@@ -20,7 +20,7 @@ from fit import (
 from fit.engines import DESCRIPTIONS
 from fit.estimate import estimate
 from fit.units import GiB
-from placement.hardware import IMAGINED_ENGINES
+from placement.hardware.file import HYPOTHETICAL_ENGINES
 from placement.headers import read_safetensors, shape_as_gguf
 
 
@@ -129,7 +129,7 @@ def node(gpus=(), residents=(), *, name="a", ram=256, limit=None, unified=False,
         ),
         unified=unified,
         cores=16,
-        engines=IMAGINED_ENGINES if engines is None else engines,
+        engines=HYPOTHETICAL_ENGINES if engines is None else engines,
         residents=tuple(residents),
     )
 
@@ -140,4 +140,4 @@ def cluster(*nodes):
 
 def only(engine, **abilities):
     """One engine, with some abilities changed."""
-    return {engine: replace(IMAGINED_ENGINES[engine], **abilities)}
+    return {engine: replace(HYPOTHETICAL_ENGINES[engine], **abilities)}

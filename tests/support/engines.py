@@ -10,8 +10,8 @@ import psutil
 
 from fit.launch import Launch
 from fit.plan import Part, Placement
-from placement.catalogue import ModelSpec
-from placement.store.records import ModelFiles
+from placement.config.catalogue import ModelSpec
+from placement.models.store.records import ModelFiles
 from serve_apps.engines import EngineHost, EngineOrder
 from tests.support.standins import shape_of
 

@@ -8,7 +8,7 @@ import io
 import tarfile
 import zipfile
 
-from serve_apps.engines.llama_server.building import recipe
+from serve_apps.engines.llama_cpp.building import recipe
 
 _BACKEND = """
 import pathlib

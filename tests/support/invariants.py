@@ -7,13 +7,13 @@ from fit import plan_fit
 from fit.plan import Plan
 from fit.room import headroom_bytes
 from fit.units import GiB
-from placement import orders
-from placement.failures import Cause
 from placement.node import commands as node_do
 from placement.node import events as node_on
 from placement.node.lifecycle import RELEASE_TIMEOUT_S
 from placement.node.watchdog import PARK_TIMEOUT_FACTOR, PARK_TIMEOUT_S
-from placement.reports import GOING, LOADING, QUEUED, TO_PARK, Phase
+from placement.protocol import orders
+from placement.protocol.failures import Cause
+from placement.protocol.reports import GOING, LOADING, QUEUED, TO_PARK, Phase
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
 

@@ -4,10 +4,10 @@ from fit.launch import Engine, Launch
 from fit.plan import Part, Placement
 from fit.snapshot import RAM, Pool
 from fit.units import GiB
-from placement.hardware import IMAGINED_ENGINES
+from placement.hardware.file import HYPOTHETICAL_ENGINES
 
 GPU = "GPU-0"
-ENGINES = {Engine.LLAMA_CPP: IMAGINED_ENGINES[Engine.LLAMA_CPP]}
+ENGINES = {Engine.LLAMA_CPP: HYPOTHETICAL_ENGINES[Engine.LLAMA_CPP]}
 
 
 def gib(**sizes):

@@ -8,8 +8,8 @@ from unittest.mock import patch
 from platformdirs import user_cache_path
 
 from fit.launch import Engine
-from placement.catalogue import ModelSpec
-from placement.store import fetch
+from placement.config.catalogue import ModelSpec
+from placement.models.store import fetch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -46,11 +46,11 @@ def reranker_gguf() -> Path:
     """
     import gguf
 
-    from placement.convert import bert
-    from placement.convert.recipe import Recipe, Target
-    from placement.convert.support import VERSION, read_json
-    from placement.convert.tensors import stored_tensors
-    from placement.convert.writer import write_gguf
+    from placement.models.convert import bert
+    from placement.models.convert.recipe import GgufRecipe, TargetTensor
+    from placement.models.convert.support import VERSION, read_json
+    from placement.models.convert.tensors import stored_tensors
+    from placement.models.convert.writer import write_gguf
 
     out = HOME / f"reranker-{VERSION}.gguf"
     if out.exists():
@@ -63,13 +63,13 @@ def reranker_gguf() -> Path:
     bert.describe_encoder(writer, folder, config)
     encoder = bert.recipe(config, tensors)
     head = {
-        f"{source}.{part}": Target(f"{name}.{part}", tensors[f"{source}.{part}"].shape)
+        f"{source}.{part}": TargetTensor(f"{name}.{part}", tensors[f"{source}.{part}"].shape)
         for source, name in (("bert.pooler.dense", "cls"), ("classifier", "cls.output"))
         for part in ("weight", "bias")
     }
     partial = out.with_suffix(f".{os.getpid()}")
     write_gguf(
-        writer, Recipe(targets=encoder.targets | head, unused=encoder.unused), tensors, partial
+        writer, GgufRecipe(targets=encoder.targets | head, unused=encoder.unused), tensors, partial
     )
     return partial.replace(out)
 

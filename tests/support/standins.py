@@ -1,4 +1,4 @@
-"""The stand-in models of `placement.standins`, with a projector and their shapes as read.
+"""The stand-in models of `placement.models.standins`, with a projector and their shapes as read.
 
 python -m tests.support.standins qwen3-30b-a3b out.gguf [--fill] [--layers N]
 """
@@ -13,7 +13,7 @@ from gguf import GGUFWriter
 
 from fit.shape import ModelShape
 from placement.headers import read_gguf
-from placement.standins import PUBLIC, SHAPES, WINDOW, Shape, write, write_standin
+from placement.models.standins import PUBLIC, SHAPES, WINDOW, Shape, write, write_standin
 
 __all__ = ["PUBLIC", "SHAPES", "WINDOW", "Shape", "write", "write_standin"]
 

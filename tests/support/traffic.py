@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 import anthropic
 import openai
 
-from placement.catalogue import load_catalogue
+from placement.config.catalogue import load_catalogue
 from roost.client import Client
 from tests.support.running import eventually
 

@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import Self
 
 from fit.engines.command import Command
-from fit.snapshot import Abilities
-from placement.catalogue import EngineSettings, ModelSpec
-from placement.catalogue.commands import filled
+from fit.snapshot import Capabilities
+from placement.config.catalogue import EngineSettings, ModelSpec
+from placement.config.catalogue.commands import filled
 from placement.errors import InputError
-from placement.failures import Cause, Failure
-from placement.store.disk import short_key
+from placement.models.store.disk import short_key
+from placement.protocol.failures import Cause, Failure
 from serve_apps.addresses import LOOPBACK, free_port
-from serve_apps.engines.adapter import Adapter, Site
+from serve_apps.engines.adapter import Adapter, HostContext
 from serve_apps.engines.command.server import CommandServer
-from serve_apps.engines.environment import check_environment, engine_environment
 from serve_apps.engines.interface import EngineFailed, EngineOrder
+from serve_apps.engines.process.environment import check_environment, engine_environment
 
 
 class CommandAdapter(Adapter):
@@ -29,7 +29,7 @@ class CommandAdapter(Adapter):
         adapter._commands = {key: each for key, each in engines.items() if each.command}
         return adapter
 
-    def abilities(self) -> Abilities | None:
+    def abilities(self) -> Capabilities | None:
         """Measurements are kept under the build, so they lapse when a command is edited."""
         if not self._commands:
             return None
@@ -38,7 +38,7 @@ class CommandAdapter(Adapter):
     def check(self, spec: ModelSpec) -> None:
         """The catalogue has refused the keys that a command does not take."""
 
-    async def start(self, order: EngineOrder, site: Site) -> CommandServer:
+    async def start(self, order: EngineOrder, site: HostContext) -> CommandServer:
         settings, launch = self._commands[order.spec.engine], order.placement.launch
         if problem := problem_with(order.spec.engine, settings):
             raise EngineFailed(Failure(cause=Cause.MISSING_ENGINE, message=problem))

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from fit.launch import Engine
-from placement.catalogue import Catalogue
-from serve_apps.doctor.findings import Finding
+from placement.config.catalogue import Catalogue
+from serve_apps.engines.checks import Finding
 from serve_apps.engines.command.adapter import problem_with
 
 SUBJECT = str(Engine.GENERIC)

@@ -9,14 +9,14 @@ from typing import Any
 
 import psutil
 
-from placement.failures import Cause
 from placement.probes.family import Family
+from placement.protocol.failures import Cause
 from serve_apps.addresses import LOOPBACK, is_loopback
 from serve_apps.apis import APIS
-from serve_apps.engines.group import ProcessGroup
 from serve_apps.engines.interface import EngineOrder, Progress
 from serve_apps.engines.media import check_media
-from serve_apps.engines.process import GuardedProcess
+from serve_apps.engines.process.group import ProcessGroup
+from serve_apps.engines.process.guarded import GuardedProcess
 from serve_apps.engines.tasks import refuse_other_task
 
 _POLL_S = 0.05

@@ -6,15 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fit.snapshot import Abilities
-from placement.catalogue import ModelSpec
+from fit.snapshot import Capabilities
+from placement.config.catalogue import ModelSpec
 from placement.errors import InputError
-from placement.failures import Cause, Failure
-from serve_apps.engines.adapter import Adapter, Site, launcher_command
-from serve_apps.engines.diagnosis import Sign
-from serve_apps.engines.environment import engine_environment
-from serve_apps.engines.group import ProcessGroup
+from placement.protocol.failures import Cause, Failure
+from serve_apps.engines.adapter import Adapter, HostContext, launcher_command
 from serve_apps.engines.interface import EngineFailed, EngineOrder
+from serve_apps.engines.llama_cpp.adapter import TUNING
+from serve_apps.engines.llama_cpp.server import LlamaServer
 from serve_apps.engines.llama_cpp_python.limits import refuse_unsupported
 from serve_apps.engines.llama_cpp_python.settings import (
     NO_GPU,
@@ -22,11 +21,12 @@ from serve_apps.engines.llama_cpp_python.settings import (
     Settings,
     user_settings,
 )
-from serve_apps.engines.llama_server.adapter import TUNING
-from serve_apps.engines.llama_server.server import LlamaServer
+from serve_apps.engines.process.diagnosis import LogPattern
+from serve_apps.engines.process.environment import engine_environment
+from serve_apps.engines.process.group import ProcessGroup
 from serve_apps.engines.tasks import task_of
 
-_CPU_ONLY = Sign(
+_CPU_ONLY = LogPattern(
     Cause.CPU_ONLY_BUILD,
     NO_GPU,
     "was planned for a GPU, but this build has no CUDA",
@@ -36,13 +36,13 @@ _POOLINGS = {"mean": 1, "cls": 2, "last": 3}
 
 
 class LlamaCppPythonAdapter(Adapter):
-    def abilities(self) -> Abilities | None:
+    def abilities(self) -> Capabilities | None:
         try:
             package = importlib.metadata.distribution("llama-cpp-python")
         except importlib.metadata.PackageNotFoundError:
             return None
         gpu = any(Path(str(package.locate_file("llama_cpp/lib"))).glob("libggml-cuda*"))
-        return Abilities(
+        return Capabilities(
             build=f"llama-cpp-python {package.version}",
             gpu=gpu,
             layer_offload=gpu,
@@ -60,7 +60,7 @@ class LlamaCppPythonAdapter(Adapter):
             if asked:
                 raise InputError(f"{key} is beyond llama-cpp-python; set `engine: llama.cpp`.")
 
-    async def start(self, order: EngineOrder, site: Site) -> "LlamaCppPython":
+    async def start(self, order: EngineOrder, site: HostContext) -> "LlamaCppPythonServer":
         if problem := self._problem(order):
             raise EngineFailed(Failure(cause=Cause.BAD_ARGUMENT, message=problem))
         args = user_settings(order.spec.args)
@@ -70,7 +70,7 @@ class LlamaCppPythonAdapter(Adapter):
         command = launcher_command(f"{__package__}.launcher", site_packages=True)
         settings = json.dumps(asdict(settings_for(order, socket, threads, args)))
         group = await site.spawn([*command, settings], env)
-        return LlamaCppPython(order, group, socket, site.log_path(order), threads)
+        return LlamaCppPythonServer(order, group, socket, site.log_path(order), threads)
 
     def _problem(self, order: EngineOrder) -> str | None:
         if self.settings.binary:
@@ -85,7 +85,7 @@ class LlamaCppPythonAdapter(Adapter):
         return None
 
 
-class LlamaCppPython(LlamaServer):
+class LlamaCppPythonServer(LlamaServer):
     """Its server answers the questions about progress and tokens as llama.cpp's does."""
 
     shared_pool = False

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from importlib.metadata import distribution
 
 from fit.launch import Engine
-from fit.snapshot import Abilities
-from placement.catalogue import EngineSettings
-from placement.failures import Failure
+from fit.snapshot import Capabilities
+from placement.config.catalogue import EngineSettings
 from placement.probes import Sample
-from serve_apps.doctor.findings import Finding
-from serve_apps.doctor.installers import install, reinstall
-from serve_apps.doctor.trials import trial
+from placement.protocol.failures import Failure
+from serve_apps.engines.checks import Finding, install, reinstall, trial
 
 SUBJECT = str(Engine.LLAMA_CPP_PYTHON)
 INSTALL = install(sys.executable, SUBJECT)
 _LOAD_LIBRARY = "import ctypes, sys; ctypes.CDLL(sys.argv[1])"
 
 
-def check(sample: Sample, settings: EngineSettings, found: Abilities | None) -> Iterator[Finding]:
+def check(
+    sample: Sample, settings: EngineSettings, found: Capabilities | None
+) -> Iterator[Finding]:
     if found is None:
         yield Finding("ok", SUBJECT, "It is not installed, and is optional.")
         return

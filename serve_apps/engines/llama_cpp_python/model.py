@@ -12,7 +12,7 @@ import msgspec
 from llama_cpp import llama_chat_format, llama_grammar
 from llama_cpp._logger import set_verbose
 
-from serve_apps.engines.llama_cpp_python.requests import BadRequest, Chat, Generation
+from serve_apps.engines.llama_cpp_python.requests import BadRequest, ChatRequest, GenerationRequest
 from serve_apps.engines.llama_cpp_python.settings import NO_GPU, Settings
 from serve_apps.engines.llama_cpp_python.stops import TextCutter
 
@@ -27,7 +27,7 @@ class Abandoned(Exception):
 
 
 @dataclass(slots=True)
-class Job:
+class GenerationState:
     """One request's progress, written by the model's thread and read by the server's."""
 
     number: int = 0
@@ -55,7 +55,7 @@ class _Tokenized:
         return self.tokens
 
 
-class Model:
+class LoadedModel:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._llama = llama = _load(settings)
@@ -64,7 +64,7 @@ class Model:
         self._evaluate, llama.eval = llama.eval, self._evaluate_in_steps
         self._split, llama.tokenize = llama.tokenize, _Tokenized.unwrap
         self._formatter: Any = None
-        self.job = Job()
+        self.job = GenerationState()
 
     def tokenize(self, prompt: str | list[int | str]) -> list[int]:
         tokens: list[int] = []
@@ -76,7 +76,7 @@ class Model:
         # Most chat templates write the first token themselves.
         return tokens[1:] if tokens[:2] == [self._llama.token_bos()] * 2 else tokens
 
-    def tokenize_chat(self, chat: Chat) -> list[int]:
+    def tokenize_chat(self, chat: ChatRequest) -> list[int]:
         messages = msgspec.to_builtins(chat.messages)
         for message in messages:
             if isinstance(content := message.setdefault("content", ""), list):
@@ -88,7 +88,9 @@ class Model:
             raise BadRequest(f"The chat template refused the messages: {error}") from error
         return self.tokenize(prompt)
 
-    def generate(self, prompt: list[int], request: Generation, emit: Callable[[str], None]) -> str:
+    def generate(
+        self, prompt: list[int], request: GenerationRequest, emit: Callable[[str], None]
+    ) -> str:
         """Emit the reply's text piece by piece, and return its `finish_reason`."""
         if not prompt:
             raise BadRequest("The prompt is empty.")
@@ -155,7 +157,7 @@ class Model:
         else:
             self.job.cached_tokens = shared
 
-    def _sampling(self, request: Generation) -> dict[str, Any]:
+    def _sampling(self, request: GenerationRequest) -> dict[str, Any]:
         sampling: dict[str, Any] = {
             name: default if (value := getattr(request, name)) is None else value
             for name, default in self._settings.sampling.items()
@@ -172,7 +174,7 @@ class Model:
 
         return sampling | {"logits_processor": [add_biases] if biases else None}
 
-    def _grammar(self, request: Generation) -> Any:
+    def _grammar(self, request: GenerationRequest) -> Any:
         """The package falls back to any JSON for a bad schema, and crashes on a bad grammar."""
         text, wanted = request.grammar, request.response_format
         if wanted and wanted.type != "text":

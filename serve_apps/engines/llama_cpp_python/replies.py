@@ -6,10 +6,10 @@ import uuid
 from array import array
 from typing import Any
 
-from serve_apps.engines.llama_cpp_python.model import Job
+from serve_apps.engines.llama_cpp_python.model import GenerationState
 
 
-class Reply:
+class ReplyBuilder:
     """One completion or chat completion, whole or in chunks."""
 
     def __init__(self, model: str, chat: bool) -> None:
@@ -26,7 +26,7 @@ class Reply:
         delta, self._role = self._role | ({"content": text} if text else {}), {}
         return self._head | _choice({"delta": delta} if self._chat else {"text": text}, reason)
 
-    def usage(self, prompt_tokens: int, job: Job) -> dict[str, Any]:
+    def usage(self, prompt_tokens: int, job: GenerationState) -> dict[str, Any]:
         usage = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": job.written_tokens,
@@ -35,7 +35,9 @@ class Reply:
         }
         return self._head | {"choices": [], "usage": usage}
 
-    def whole(self, text: str, reason: str, prompt_tokens: int, job: Job) -> dict[str, Any]:
+    def whole(
+        self, text: str, reason: str, prompt_tokens: int, job: GenerationState
+    ) -> dict[str, Any]:
         reply = self.usage(prompt_tokens, job)
         if not self._chat:
             return reply | _choice({"text": text}, reason)
@@ -43,7 +45,9 @@ class Reply:
         return reply | {"object": "chat.completion"} | _choice({"message": message}, reason)
 
 
-def embeddings(model: str, vectors: list[list[float]], packed: bool, job: Job) -> dict[str, Any]:
+def embeddings(
+    model: str, vectors: list[list[float]], packed: bool, job: GenerationState
+) -> dict[str, Any]:
     data = [
         {
             "object": "embedding",

@@ -44,7 +44,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Generation(Struct, kw_only=True):
+class GenerationRequest(Struct, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
@@ -66,7 +66,7 @@ class Generation(Struct, kw_only=True):
     cache_prompt: bool | None = None
 
 
-class Chat(Generation, kw_only=True):
+class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
@@ -78,11 +78,11 @@ class Chat(Generation, kw_only=True):
             self.chat_template_kwargs = {**told, **(self.chat_template_kwargs or {})}
 
 
-class Completion(Generation, kw_only=True):
+class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: str | list[int | str]
 
 
-class Embedding(Struct):
+class EmbeddingRequest(Struct):
     input: str | Annotated[list[Any], Meta(min_length=1)]
     encoding_format: Literal["float", "base64"] | None = None
 
@@ -94,5 +94,5 @@ class Embedding(Struct):
             convert(self.input, list[str | list[int | str]])
 
 
-class Tokenizing(Struct):
+class TokenizeRequest(Struct):
     content: str | list[int | str]

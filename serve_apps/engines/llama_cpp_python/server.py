@@ -14,14 +14,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from serve_apps.engines.llama_cpp_python import replies
-from serve_apps.engines.llama_cpp_python.model import Job, Model
+from serve_apps.engines.llama_cpp_python.model import GenerationState, LoadedModel
 from serve_apps.engines.llama_cpp_python.requests import (
     BadRequest,
-    Chat,
-    Completion,
-    Embedding,
-    Generation,
-    Tokenizing,
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    GenerationRequest,
+    TokenizeRequest,
 )
 from serve_apps.engines.llama_cpp_python.settings import Settings
 
@@ -31,7 +31,7 @@ T = TypeVar("T")
 class Server:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.model = Model(settings)
+        self.model = LoadedModel(settings)
         self._worker = ThreadPoolExecutor(1)
         self._numbers = itertools.count(1)
 
@@ -49,18 +49,18 @@ class Server:
         await web.UnixSite(runner, self._settings.socket).start()
 
     async def _chat(self, http: web.Request) -> web.StreamResponse:
-        chat = await _decode(http, Chat)
+        chat = await _decode(http, ChatRequest)
         return await self._answer(
             http, chat, await asyncio.to_thread(self.model.tokenize_chat, chat)
         )
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
-        request = await _decode(http, Completion)
+        request = await _decode(http, CompletionRequest)
         prompt = await asyncio.to_thread(self.model.tokenize, request.prompt)
         return await self._answer(http, request, prompt)
 
     async def _embed(self, http: web.Request) -> web.Response:
-        request, job = await _decode(http, Embedding), Job(next(self._numbers))
+        request, job = await _decode(http, EmbeddingRequest), GenerationState(next(self._numbers))
         texts = [request.input] if isinstance(request.input, str) else request.input
         try:
             vectors = await self._submit(job, lambda: self.model.embed(texts))
@@ -70,11 +70,11 @@ class Server:
         return _json(replies.embeddings(self._settings.name, vectors, packed, job))
 
     async def _count_chat(self, http: web.Request) -> web.Response:
-        tokens = await asyncio.to_thread(self.model.tokenize_chat, await _decode(http, Chat))
+        tokens = await asyncio.to_thread(self.model.tokenize_chat, await _decode(http, ChatRequest))
         return _json({"input_tokens": len(tokens)})
 
     async def _tokenize(self, http: web.Request) -> web.Response:
-        request = await _decode(http, Tokenizing)
+        request = await _decode(http, TokenizeRequest)
         return _json({"tokens": await asyncio.to_thread(self.model.tokenize, request.content)})
 
     async def _slots(self, _: web.Request) -> web.Response:
@@ -89,10 +89,10 @@ class Server:
         return _json([slot])
 
     async def _answer(
-        self, http: web.Request, request: Generation, prompt: list[int]
+        self, http: web.Request, request: GenerationRequest, prompt: list[int]
     ) -> web.StreamResponse:
-        job, loop = Job(next(self._numbers)), asyncio.get_running_loop()
-        reply = replies.Reply(self._settings.name, chat=isinstance(request, Chat))
+        job, loop = GenerationState(next(self._numbers)), asyncio.get_running_loop()
+        reply = replies.ReplyBuilder(self._settings.name, chat=isinstance(request, ChatRequest))
         pieces: asyncio.Queue[str] = asyncio.Queue()
         kept: list[str] = []
 
@@ -125,7 +125,7 @@ class Server:
             job.abandoned.set()
             done.cancel()
 
-    def _submit(self, job: Job, work: Callable[[], T]) -> asyncio.Future[T]:
+    def _submit(self, job: GenerationState, work: Callable[[], T]) -> asyncio.Future[T]:
         def run() -> T:
             self.model.job, job.running = job, True
             try:

@@ -4,11 +4,11 @@ import asyncio
 import tempfile
 from pathlib import Path
 
-from fit.snapshot import Abilities
-from placement.catalogue import ModelSpec
+from fit.snapshot import Capabilities
+from placement.config.catalogue import ModelSpec
 from placement.errors import InputError
-from placement.failures import Cause, Failure
-from serve_apps.engines.adapter import Adapter, Site
+from placement.protocol.failures import Cause, Failure
+from serve_apps.engines.adapter import Adapter, HostContext
 from serve_apps.engines.interface import EngineFailed, EngineOrder
 from serve_apps.engines.tasks import task_of
 from serve_apps.engines.vllm.command import serve_arguments, serve_environment
@@ -19,14 +19,14 @@ from serve_apps.engines.vllm.server import VllmServer
 
 
 class VllmAdapter(Adapter):
-    def abilities(self) -> Abilities | None:
+    def abilities(self) -> Capabilities | None:
         binary = vllm_binary(self.settings)
         if binary is None or not binary.is_file():
             return None
         # One that cannot be read is taken for the official build: its load names any fault.
         found = survey(binary)
         cpu = found is not None and found.for_cpu
-        return Abilities(
+        return Capabilities(
             build=f"vllm {found.version if found else '(version unknown)'}",
             cpu=cpu,
             gpu=not cpu,
@@ -44,7 +44,7 @@ class VllmAdapter(Adapter):
             if asked:
                 raise InputError(f"{key} is for llama.cpp; vllm reads only the model's folder.")
 
-    async def start(self, order: EngineOrder, site: Site) -> VllmServer:
+    async def start(self, order: EngineOrder, site: HostContext) -> VllmServer:
         binary = vllm_binary(self.settings)
         if binary is None:
             advice = "`roost doctor --fix` installs it."

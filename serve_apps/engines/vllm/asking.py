@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from placement.catalogue import EngineSettings
+from placement.config.catalogue import EngineSettings
 from placement.errors import RoostError
 from serve_apps.engines.builds import remembered_output
-from serve_apps.engines.environment import engine_environment
+from serve_apps.engines.process.environment import engine_environment
 from serve_apps.engines.vllm.installation import survey, vllm_binary
 
 _MARK = "ROOST-CONFIG "

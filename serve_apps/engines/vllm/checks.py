@@ -7,18 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from fit.launch import Engine
-from fit.snapshot import Abilities
+from fit.snapshot import Capabilities
 from fit.units import MiB, format_size
-from placement.catalogue import Catalogue, EngineSettings, ModelSpec
-from placement.catalogue.source import parse_source
-from placement.failures import Cause, Failure
+from placement.config.catalogue import Catalogue, EngineSettings, ModelSpec
+from placement.config.catalogue.source import parse_source
 from placement.probes import Sample
-from serve_apps.doctor.findings import FIX, Finding
-from serve_apps.doctor.installers import install
-from serve_apps.doctor.trials import trial
+from placement.protocol.failures import Cause, Failure
+from serve_apps.engines.checks import FIX, Finding, install, trial
 from serve_apps.engines.vllm.installation import Installation, own_environment, survey, vllm_binary
 from serve_apps.engines.vllm.installing import download_kernels, install_vllm
-from serve_apps.engines.vllm.signs import VLLM_SIGNS
+from serve_apps.engines.vllm.log_patterns import VLLM_SIGNS
 
 SUBJECT = str(Engine.VLLM)
 INSTALL = FIX
@@ -37,7 +35,7 @@ _LEAST_SHM_BYTES = 512 * MiB
 _HOPPER = (9, 0)
 
 
-def check(sample: Sample, settings: EngineSettings, _: Abilities | None) -> Iterator[Finding]:
+def check(sample: Sample, settings: EngineSettings, _: Capabilities | None) -> Iterator[Finding]:
     binary = vllm_binary(settings)
     if binary is None:
         yield Finding("ok", SUBJECT, "It is not installed, and is optional.")

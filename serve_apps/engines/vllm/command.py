@@ -4,8 +4,8 @@ from pathlib import Path
 
 from fit.engines.vllm import VLLM_KV_TYPES, vllm_batch_tokens, vllm_kv_bytes
 from fit.units import GiB
-from serve_apps.engines.environment import engine_environment
 from serve_apps.engines.interface import EngineOrder
+from serve_apps.engines.process.environment import engine_environment
 from serve_apps.engines.tasks import task_of
 from serve_apps.engines.vllm.lora import lora_arguments
 from serve_apps.engines.vllm.options import user_arguments

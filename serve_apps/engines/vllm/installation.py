@@ -7,9 +7,9 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from placement.catalogue import EngineSettings
-from placement.home import roost_home
-from serve_apps.engines.environment import engine_environment
+from placement.config.catalogue import EngineSettings
+from placement.storage.home import roost_home
+from serve_apps.engines.process.environment import engine_environment
 
 READY_FILE = "roost-ready"
 """Marks an environment whose installation has finished."""

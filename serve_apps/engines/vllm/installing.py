@@ -12,8 +12,8 @@ from filelock import FileLock
 
 from fit.units import GiB, format_size
 from placement.errors import RoostError
-from serve_apps.engines.llama_server.building.fetching import pip_install
-from serve_apps.engines.llama_server.building.steps import run_step, say
+from serve_apps.engines.llama_cpp.building.fetching import pip_install
+from serve_apps.engines.llama_cpp.building.steps import run_step, say
 from serve_apps.engines.vllm.installation import READY_FILE, own_environment
 
 REQUIREMENT = "vllm==0.36.0"

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from placement.catalogue.schema import Task
-from serve_apps.engines.process import GuardedProcess
+from placement.config.catalogue.schema import Task
+from serve_apps.engines.process.guarded import GuardedProcess
 
 # Its first part is hard to predict, so the log-probabilities depend on all the weights. Its end is
 # easy, so rounding does not change which tokens follow.

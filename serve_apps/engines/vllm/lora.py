@@ -2,7 +2,7 @@
 
 import json
 
-from fit.engines.vllm_lora import vllm_lora_rank
+from fit.engines.vllm import vllm_lora_rank
 from serve_apps.engines.interface import EngineOrder
 
 

@@ -12,23 +12,23 @@ import psutil
 
 from fit.launch import Measured
 from fit.units import MiB
-from placement.failures import Cause
 from placement.probes.family import Family
+from placement.protocol.failures import Cause
 from serve_apps.apis import CHAT, TOKENIZE, at
-from serve_apps.engines.group import ProcessGroup
 from serve_apps.engines.interface import EngineFailed, EngineOrder, Progress, Unsupported
 from serve_apps.engines.lora import VARIANT, variant_of
 from serve_apps.engines.media import check_media
-from serve_apps.engines.process import GuardedProcess
+from serve_apps.engines.process.group import ProcessGroup
+from serve_apps.engines.process.guarded import GuardedProcess
 from serve_apps.engines.tasks import refuse_other_task, refuse_tools, task_of
 from serve_apps.engines.vllm.command import sleeps
 from serve_apps.engines.vllm.dialect import changes_to
 from serve_apps.engines.vllm.known_answer import KnownAnswer, known_answer
 from serve_apps.engines.vllm.leftovers import shared_segments
+from serve_apps.engines.vllm.log_patterns import TORCH_ADVICE, VLLM_SIGNS
 from serve_apps.engines.vllm.needs import stated_need
 from serve_apps.engines.vllm.parsers import Parsers
 from serve_apps.engines.vllm.progress import ProgressReader
-from serve_apps.engines.vllm.signs import TORCH_ADVICE, VLLM_SIGNS
 
 _COUNTERS = {
     "/v1/chat/completions": ("/tokenize", "count"),

@@ -8,9 +8,9 @@ from dataclasses import replace
 from filelock import FileLock
 
 from placement.probes import Prober
-from serve_apps.engines.llama_server.building import compiling
-from serve_apps.engines.llama_server.building.recipe import recipe_for
-from serve_apps.engines.llama_server.installed import SERVER_PROGRAM, Cards, machine_kind
+from serve_apps.engines.llama_cpp.building import compiling
+from serve_apps.engines.llama_cpp.building.recipe import recipe_for
+from serve_apps.engines.llama_cpp.installed import SERVER_PROGRAM, Cards, machine_kind
 from tests.support.dry_gpu.libraries import CACHE, HERE, compiled, link
 
 _REAL = recipe_for(Cards(13, ((8, 9),)))

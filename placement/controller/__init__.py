@@ -1,0 +1,1 @@
+"""The Ray actor that runs the scheduler, and the records that it keeps for the cluster."""

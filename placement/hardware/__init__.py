@@ -1,0 +1,1 @@
+"""Hardware and models that are described and not probed, for planning and simulation."""

@@ -1,0 +1,151 @@
+"""A snapshot of imagined hardware, with the models that its file says are running."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from fit.explain import describe
+from fit.launch import Engine
+from fit.plan import Placement, Plan, Refusal
+from fit.planner import context_band, plan_fit
+from fit.request import FitPolicy, FitRequest, Offload
+from fit.shape import ModelShape
+from fit.snapshot import RAM, NodeView, Pool, Resident, Snapshot
+from placement.config.catalogue import Catalogue
+from placement.errors import InputError
+from placement.hardware.file import Hardware, NodeSpec, RunningSpec
+
+ShapesOf = Callable[[str], Mapping[Engine, ModelShape]]
+
+
+class _DoesNotRunError(Exception):
+    def __init__(self, at: int, key: str, problem: str) -> None:
+        super().__init__(f"running[{at}].{key}: {problem}")
+
+
+def hypothetical_policy(catalogue: Catalogue) -> FitPolicy:
+    """Imagined hardware counts as a trusted network."""
+    return replace(catalogue.policy.fit, split_across_nodes=True)
+
+
+def hypothetical_snapshot(
+    hardware: Hardware, catalogue: Catalogue, shapes_of: ShapesOf, file: str = "hardware"
+) -> Snapshot:
+    """`shapes_of` takes a key of `catalogue.models`. Raises InputError, which names `file`."""
+    nodes: list[NodeView] = []
+    for at, spec in enumerate(hardware.nodes):
+        try:
+            nodes += [_occupied(spec, name, catalogue, shapes_of) for name in spec.names]
+        except _DoesNotRunError as error:
+            raise InputError(f"{file}: nodes[{at}].{error}") from None
+    return Snapshot(nodes=tuple(nodes))
+
+
+def _occupied(spec: NodeSpec, name: str, catalogue: Catalogue, shapes_of: ShapesOf) -> NodeView:
+    """The file says that they run, so they are squeezed in before it is called wrong."""
+    policy = catalogue.policy.fit
+    brimful = replace(policy, gpu_headroom_bytes=0, ram_headroom_bytes=0)
+    requests = list(_requests(spec, catalogue, shapes_of))
+
+    def filled(policy: FitPolicy, *, least: bool, offload: Offload) -> NodeView:
+        node = spec.view(name)
+        # The parked went in first, while there was still room to start them.
+        for at in sorted(range(len(requests)), key=lambda at: not spec.running[at].parked):
+            request = _squeezed(requests[at], least=least, offload=offload)
+            outcome = _planned(node, spec.running[at], request, policy)
+            if isinstance(outcome, Refusal):
+                problem = f"{describe(outcome)} Give the node more memory, or remove the entry."
+                raise _DoesNotRunError(at, "model", problem)
+            node = _with_resident(node, at, spec.running[at], request, outcome.placement)
+        return node
+
+    attempts: list[tuple[FitPolicy, bool, Offload]] = [
+        (policy, False, "never"),
+        (brimful, False, "never"),
+        (brimful, True, "never"),
+        (policy, False, "auto"),
+    ]
+    for attempt, least, offload in attempts:
+        with suppress(_DoesNotRunError):
+            return filled(attempt, least=least, offload=offload)
+    return filled(brimful, least=True, offload="auto")
+
+
+def _squeezed(request: FitRequest, *, least: bool, offload: Offload) -> FitRequest:
+    rules = request.rules
+    rules = replace(rules, offload="never" if rules.offload == "never" else offload)
+    if least:
+        rules = replace(
+            rules,
+            context_max=min(context_band(shape, rules)[0] for shape in request.shapes.values()),
+            repack=rules.repack or False,
+            prompt_cache_bytes=rules.prompt_cache_bytes or 0,
+        )
+    return replace(request, rules=rules)
+
+
+def _requests(spec: NodeSpec, catalogue: Catalogue, shapes_of: ShapesOf) -> Iterator[FitRequest]:
+    for at, running in enumerate(spec.running):
+        if (model := catalogue.resolve(running.model)) is None:
+            mend = catalogue.advice_on(running.model)
+            problem = f"{running.model!r} is not in the catalogue; {mend}"
+            raise _DoesNotRunError(at, "model", problem)
+        rules = catalogue.models[model].rules
+        if running.context:
+            rules = replace(rules, context_min=running.context, context_max=running.context)
+        if running.gpus is not None:
+            rules = replace(rules, device="gpu" if running.gpus else "cpu")
+        yield FitRequest(
+            model=model,
+            shapes=shapes_of(model),
+            rules=rules,
+            min_gpus=max(1, len(running.gpus or ())),
+            may_evict=False,
+        )
+
+
+def _planned(
+    node: NodeView, running: RunningSpec, request: FitRequest, policy: FitPolicy
+) -> Plan | Refusal:
+    """The residents so far count as other programs, so that none of them is woken or moved."""
+    gpus = node.gpus if running.gpus is None else tuple(node.gpus[i] for i in running.gpus)
+    # What cannot be read now was free when the model started.
+    gpus = tuple(
+        replace(gpu, free_bytes=gpu.total_bytes) if gpu.free_bytes is None else gpu for gpu in gpus
+    )
+    return plan_fit(Snapshot(nodes=(replace(node, gpus=gpus, residents=()),)), request, policy)
+
+
+def _with_resident(
+    node: NodeView, at: int, running: RunningSpec, request: FitRequest, placement: Placement
+) -> NodeView:
+    part = placement.parts[0]
+    claims = part.parked_claims if running.parked else part.claims
+    if claims is None:
+        problem = f"{placement.launch.engine} cannot park {request.model} there; remove the key"
+        raise _DoesNotRunError(at, "parked", problem)
+    resident = Resident(
+        id=f"{request.model}@{node.name}#{at}",
+        placement=placement,
+        claims=claims,
+        seen=claims,
+        parked=running.parked,
+        priority=request.rules.priority,
+        pinned=request.rules.pinned,
+        drain_s=running.drain if running.busy else 0.0,
+        idle_s=0.0 if running.busy else running.idle,
+        requests_per_s=running.requests_per_minute / 60,
+        cache_s=running.prompt_cache,
+    )
+
+    def less(pool: Pool, key: str) -> Pool:
+        if pool.free_bytes is None:
+            return pool
+        return replace(pool, free_bytes=max(0, pool.free_bytes - claims.get(key, 0)))
+
+    return replace(
+        node,
+        ram=less(node.ram, RAM),
+        gpus=tuple(less(gpu, RAM if node.unified else gpu.key) for gpu in node.gpus),
+        residents=(*node.residents, resident),
+    )

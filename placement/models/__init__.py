@@ -1,0 +1,1 @@
+"""Model files: the store, the converter to GGUF, and stand-ins for testing a machine."""

@@ -1,0 +1,172 @@
+"""Makes a model's files ready for an engine: downloaded, verified and converted."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from fit.launch import Engine
+from fit.shape import ModelShape
+from placement.config.catalogue import ModelSpec
+from placement.errors import ModelError
+from placement.models.store.declared import inspect_declared, locate_declared
+from placement.models.store.digests import combined, describe_mismatch, digest_of, known_digest
+from placement.models.store.disk import exclusively, require_room
+from placement.models.store.hub_cache import HubFile
+from placement.models.store.inspection import Parts
+from placement.models.store.records import ConfigReader, ModelFiles
+from placement.models.store.sources import Located, SourceFile, concerning
+
+
+def fetch(spec: ModelSpec, engine: Engine, ask: ConfigReader | None = None) -> ModelFiles:
+    """Blocks until the files are ready. Safe to call from many processes. Raises ModelError."""
+    if spec.memory:
+        return _fetch_declared(spec, inspect_declared(spec, spec.memory).shapes[engine])
+    parts = Parts.of(spec, ask)
+    parts.shape(engine)
+    for part in parts.used_by(engine):
+        if not part.weights:
+            raise ModelError(
+                f"{part.source}: holds a config.json and no safetensors or GGUF weights, "
+                "so it can be planned but not served"
+            )
+    with concerning(spec.source):
+        _refuse_other_release(parts.main, spec.sha256)
+        _require_room(parts, engine)
+    main = _prepare(parts, parts.main, engine, spec.sha256)
+    projector = parts.projector if parts.projector in parts.used_by(engine) else None
+    with concerning(spec.source):
+        digests = [known_digest(file.path) for file in parts.main.weights]
+    applied = parts.with_loras(engine)
+    return ModelFiles(
+        path=main[0],
+        weights=main[1],
+        projector=_prepare(parts, projector, engine)[0] if projector else None,
+        draft=_prepare(parts, parts.draft, engine)[0] if parts.draft else None,
+        loras={part.source: _prepare(parts, part, engine)[0] for part in applied.parts},
+        lora_faults=applied.faults,
+        shape=parts.shape(engine),
+        sha256=_combined_if_known(digests),
+    )
+
+
+def verified_digest(spec: ModelSpec) -> str:
+    """Hashes a fetched model's weights, and holds downloads to the digests that the Hub gives."""
+    main = locate_declared(spec) if spec.memory else Parts.of(spec).main
+    with concerning(spec.source):
+        return _hash_weights(main)
+
+
+def _fetch_declared(spec: ModelSpec, shape: ModelShape) -> ModelFiles:
+    model = locate_declared(spec)
+    with concerning(spec.source):
+        _download(model.files)
+    weights = tuple(file.path for file in model.weights)
+    path = model.config.path.parent if model.config else next(iter(weights), Path(spec.source))
+    return ModelFiles(path=path, weights=weights, shape=shape)
+
+
+def _combined_if_known(digests: Sequence[str | None]) -> str | None:
+    known = [digest for digest in digests if digest]
+    return combined(known) if len(known) == len(digests) else None
+
+
+def _declared_digest(part: Located) -> str | None:
+    origins = [file.origin for file in part.weights]
+    return _combined_if_known([o.sha256 if isinstance(o, HubFile) else None for o in origins])
+
+
+def _refuse_other_release(part: Located, pinned: str | None) -> None:
+    """A pin that the Hub's own listing contradicts is refused before any download."""
+    if pinned and (declared := _declared_digest(part)) not in (None, pinned):
+        raise ModelError(describe_mismatch(declared or "", pinned))
+
+
+def _missing(files: Iterable[SourceFile]) -> list[tuple[SourceFile, HubFile]]:
+    return [(f, f.origin) for f in files if isinstance(f.origin, HubFile) and not f.present]
+
+
+def _require_room(parts: Parts, engine: Engine) -> None:
+    needs = []
+    for part in parts.used_by(engine):
+        if missing := _missing(part.files):
+            from placement.models.store.download import bytes_to_download
+
+            needs += [(file.path, bytes_to_download(remote)) for file, remote in missing]
+        if (converted := parts.conversion(part, engine)) and not converted.exists():
+            shape = parts.shape(engine)
+            shape = shape if part is parts.main else shape.draft or shape
+            needs.append((converted, shape.weight_bytes))
+    require_room(needs)
+
+
+def _prepare(
+    parts: Parts, part: Located, engine: Engine, pinned: str | None = None
+) -> tuple[Path, tuple[Path, ...]]:
+    """The path to give the engine, and the files that hold the weights."""
+    converted = parts.conversion(part, engine)
+    with concerning(part.source):
+        _download(part.settings)
+        if converted and not _trusted(converted, pinned):
+            _convert(part, converted, parts.quantize_of(part), pinned)
+        weights = _fetch_weights(part, pinned)
+    if converted:
+        return converted, (converted,)
+    return (part.config.path.parent if part.config else weights[0]), weights
+
+
+def _download(files: Iterable[SourceFile]) -> None:
+    for file, remote in _missing(files):
+        from placement.models.store.download import download
+
+        download(file, remote)
+
+
+def _fetch_weights(part: Located, pinned: str | None) -> tuple[Path, ...]:
+    fresh = _missing(part.weights)
+    _download(part.weights)
+    if pinned and (found := _hash_weights(part)) != pinned:
+        problem = describe_mismatch(found, pinned)
+        if fresh:
+            from placement.models.store.download import quarantine
+
+            moved = [quarantine(file.path, remote) for file, remote in fresh]
+            problem += f". The download is quarantined in {moved[0].parent}"
+        raise ModelError(problem)
+    return tuple(file.path for file in part.weights)
+
+
+def _hash_weights(part: Located) -> str:
+    digests = []
+    for file in part.weights:
+        digests.append(found := digest_of(file.path))
+        if isinstance(file.origin, HubFile) and file.origin.sha256 not in (None, found):
+            from placement.models.store.download import require_digest
+
+            require_digest(file.path, file.origin, found, file.origin.sha256 or "")
+    return combined(digests)
+
+
+def _trusted(converted: Path, pinned: str | None) -> bool:
+    """A pin covers the converted copy too: it must be unchanged since it was made."""
+    return converted.exists() and not (pinned and known_digest(converted) is None)
+
+
+def _convert(part: Located, target: Path, quantize: str | None, pinned: str | None) -> None:
+    """A tokenizer that cannot be converted is refused before the weights are downloaded."""
+    from placement.models.convert.writer import Conversion
+
+    assert part.config is not None
+    with exclusively(target.parent / "lock"):
+        if _trusted(target, pinned):
+            return
+        conversion = Conversion(part.config.path.parent, name=Path(part.source).name)
+        weights = _fetch_weights(part, pinned)
+        partial = target.with_name("partial")
+        try:
+            conversion.write(weights, partial, quantize)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        for superseded in set(target.parent.glob("*.gguf")) - {target}:
+            superseded.unlink(missing_ok=True)
+        if pinned:
+            digest_of(target)

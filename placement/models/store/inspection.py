@@ -1,0 +1,233 @@
+"""A model's shape for each engine, from headers alone."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO, Self
+
+from fit.engines import BUILT_IN, DESCRIPTIONS, readers_of
+from fit.engines.description import FileFormat
+from fit.launch import Engine
+from fit.shape import ModelShape
+from placement.config.catalogue import ModelSpec
+from placement.config.catalogue.schema import Task
+from placement.errors import ModelError
+from placement.headers import read_gguf, read_safetensors, shape_as_gguf, with_companions
+from placement.headers.config import is_understood
+from placement.headers.pooling import read_pooling
+from placement.headers.safetensors import read_entries
+from placement.models.convert import support
+from placement.models.convert.support import Config, NotConvertibleError
+from placement.models.store.declared import inspect_declared
+from placement.models.store.disk import short_key, stamp_of
+from placement.models.store.likeness import likeness
+from placement.models.store.lora import Applied, LoraParts
+from placement.models.store.records import ConfigReader, Inspection
+from placement.models.store.sources import Located, SourceFile, UnusableError, concerning, locate
+from placement.models.store.usage import conversion_folder
+
+_REMEMBERED = 4096
+_GGUF_ENGINES = readers_of("gguf")
+_WEIGHT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    """The sources of one catalogue entry."""
+
+    main: Located
+    quantize: str | None
+    projector: Located | None
+    draft: Located | None
+    loras: LoraParts
+    task: Task
+    ask: ConfigReader | None
+
+    @classmethod
+    def of(cls, spec: ModelSpec, ask: ConfigReader | None = None) -> Self:
+        return cls(
+            locate(spec.source),
+            spec.quantize,
+            locate(spec.projector, projector=True) if spec.projector else None,
+            locate(spec.draft) if spec.draft else None,
+            LoraParts.of(spec),
+            spec.task,
+            ask,
+        )
+
+    def used_by(self, engine: Engine) -> list[Located]:
+        projector = self.projector if engine in _GGUF_ENGINES else None
+        loras = self.with_loras(engine).parts if self.loras.found else ()
+        return [part for part in (self.main, projector, self.draft, *loras) if part]
+
+    def conversion(self, part: Located, engine: Engine) -> Path | None:
+        """Where the converted copy of `part` is kept, if `engine` needs one."""
+        if part.config is None or engine not in _GGUF_ENGINES:
+            return None
+        quantize = self.quantize_of(part)
+        name = f"{quantize or 'full'}-{short_key(part.identity, support.VERSION)}.gguf"
+        return conversion_folder(part.source, quantize) / name
+
+    def quantize_of(self, part: Located) -> str | None:
+        return self.quantize if part is self.main else None
+
+    def shape(self, engine: Engine) -> ModelShape:
+        """Raises ModelError, which says why the engine cannot run the model."""
+        return self.with_loras(engine).shape
+
+    def with_loras(self, engine: Engine) -> Applied:
+        shape = self._shape(self.main, engine)
+        draft = self._shape(self.draft, engine) if self.draft else None
+        return self.loras.applied(
+            as_launched(shape, engine, self.task, self.projector, draft), engine
+        )
+
+    def _shape(self, part: Located, engine: Engine) -> ModelShape:
+        with concerning(part.source):
+            shape = _shapes(part, self.quantize_of(part), self.ask)[
+                DESCRIPTIONS[engine].file_format
+            ]
+            if isinstance(shape, str):
+                raise UnusableError(shape.replace("{engine}", engine))
+            converted = self.conversion(part, engine)
+            if converted and converted.exists():
+                try:
+                    made = _gguf_shape((SourceFile(converted, stamp_of(converted)),))
+                    return _pooled(made, shape.pooling)
+                except ModelError:
+                    converted.unlink(missing_ok=True)  # Damaged, and ours to make again.
+            return shape
+
+
+def inspect(spec: ModelSpec, ask: ConfigReader | None = None) -> Inspection:
+    """Downloads no weights, and needs no network for cached files. Raises ModelError."""
+    if spec.memory:
+        return inspect_declared(spec, spec.memory)
+    parts = Parts.of(spec, ask)
+    shapes, unusable, lora_faults = {}, {}, {}
+    for engine in BUILT_IN:
+        try:
+            applied = parts.with_loras(engine)
+            shapes[engine] = applied.shape
+            if applied.faults:
+                lora_faults[engine] = applied.faults
+        except UnusableError as error:
+            unusable[engine] = str(error)
+    every_part = [part for part in (parts.main, parts.projector, parts.draft) if part]
+    return Inspection(
+        shapes=shapes,
+        unusable=unusable,
+        lora_faults=lora_faults,
+        on_disk=frozenset(engine for engine in shapes if _on_disk(parts, engine)),
+        likeness=likeness(every_part + parts.loras.located),
+        fingerprint=short_key(
+            [part.identity for part in every_part + parts.loras.located], spec.quantize
+        ),
+    )
+
+
+def _on_disk(parts: Parts, engine: Engine) -> bool:
+    return all(
+        part.weights
+        and all(file.present for file in part.files)
+        and ((converted := parts.conversion(part, engine)) is None or converted.exists())
+        for part in parts.used_by(engine)
+    )
+
+
+def as_launched(
+    shape: ModelShape,
+    engine: Engine,
+    task: Task,
+    projector: Located | None,
+    draft: ModelShape | None,
+) -> ModelShape:
+    """The shape with what its catalogue entry adds to it."""
+    if task in ("embed", "rerank"):
+        shape = replace(shape, encoder=True, pooling="rank" if task == "rerank" else shape.pooling)
+    if projector is None or engine not in _GGUF_ENGINES:
+        return with_companions(shape, None, draft) if draft else shape
+    with concerning(projector.source):
+        return _with_projector(shape, projector.weights[0], draft)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _with_projector(shape: ModelShape, file: SourceFile, draft: ModelShape | None) -> ModelShape:
+    with file.open() as stream:
+        return with_companions(shape, stream, draft)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _gguf_shape(shards: tuple[SourceFile, ...]) -> ModelShape:
+    with _opened(shards) as streams:
+        return read_gguf(streams)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _shapes(
+    part: Located, quantize: str | None, ask: ConfigReader | None
+) -> Mapping[FileFormat, ModelShape | str]:
+    """For the engines that read each format, the shape or why there is none."""
+    if part.config is None:
+        if quantize:
+            raise ModelError("is GGUF already, and `quantize` is for safetensors; remove the key")
+        refusal = (
+            f"{{engine}} does not read GGUF; use {_GGUF_ENGINES[0]}, or the model's safetensors"
+        )
+        return {"safetensors": refusal, "gguf": _gguf_shape(part.weights)}
+    config = _read_config(part)
+    pooling = read_pooling(part.read_json)
+    converted: ModelShape | str
+    with _opened(part.weights) as streams:
+        from_engine = ask(config) if ask and not is_understood(config) else None
+        stored = _pooled(read_safetensors(config, streams, from_engine), pooling.mode)
+        # vLLM refuses a longer context than sentence-transformers' files give.
+        context = min(stored.train_context, pooling.longest_input or stored.train_context)
+        native: ModelShape | str = replace(stored, train_context=context)
+        try:
+            # A config alone is never converted: it stands for a GGUF build of any architecture.
+            if part.weights:
+                support.family_of(config)
+            weight_type = quantize or _weight_type(config, streams)
+            converted = _pooled(shape_as_gguf(config, weight_type, from_engine), pooling.mode)
+        except NotConvertibleError as error:
+            converted = str(error)
+    if quantize:
+        native = "{engine} reads the weights unconverted, and `quantize` is set"
+    return {"safetensors": native, "gguf": converted}
+
+
+def _pooled(shape: ModelShape, pooling: str) -> ModelShape:
+    """With the pooling that the files beside its config declare, unless it has its own."""
+    return replace(shape, encoder=True, pooling=pooling) if pooling and not shape.pooling else shape
+
+
+def _read_config(part: Located) -> Config:
+    config = part.read_json("config.json")
+    if not isinstance(config, dict):
+        raise ModelError("config.json does not hold a JSON object")
+    # ModelOpt may keep its settings in a file of their own.
+    if not config.get("quantization_config") and (side := part.read_json("hf_quant_config.json")):
+        config["quantization_config"] = side
+    return config
+
+
+def _weight_type(config: Config, streams: Sequence[BinaryIO]) -> str:
+    """What most tensors are stored as, which `config.json` does not always admit."""
+    entries = read_entries(streams[0])[0].values() if streams else ()
+    if found := Counter(entry.dtype for entry in entries if entry.dtype in _WEIGHT_TYPES.values()):
+        return found.most_common(1)[0][0]
+    return _WEIGHT_TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "BF16")
+
+
+@contextmanager
+def _opened(files: Sequence[SourceFile]) -> Iterator[list[BinaryIO]]:
+    """Opened side by side, since each may take a round trip."""
+    with ExitStack() as stack:
+        with ThreadPoolExecutor(8) as pool:
+            streams = list(pool.map(lambda file: stack.enter_context(file.open()), files))
+        yield streams

@@ -1,0 +1,1 @@
+"""The messages that pass between the controller and the nodes."""

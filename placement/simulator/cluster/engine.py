@@ -1,0 +1,132 @@
+"""One imagined engine process: what it truly holds, and how long it takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from fit import speed
+from fit.engines import DESCRIPTIONS
+from fit.estimate import estimate
+from fit.gpu_pace import Pace
+from fit.plan import Part, Placement, Tier
+from fit.planner.timing import Timer
+from fit.shape import ModelShape
+from fit.snapshot import RAM, NodeView
+from placement.simulator.cluster.compute import Batch, Speed
+from placement.simulator.cluster.prompt_cache import PromptCache
+from placement.simulator.traits import Traits
+
+RPC_SERVER_START_S = 0.2
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroundTruth:
+    """The truth about one part of one launch. Its times hold while its files are in RAM."""
+
+    ready_bytes: Mapping[str, int]
+    tiers: Mapping[bool, Tier]
+    """By whether the weights are dropped."""
+    start_s: float
+    load_s: float
+    """The end of its start, in which it reads its weights."""
+    pin_s: float
+    """What a park takes in addition, if it has yet to set RAM aside for its weights."""
+    file_bytes: int
+    """What it reads from the disk; 0 if its times were measured with that included."""
+    token_bytes: int
+    """Of KV cache."""
+    speed: Speed
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Process:
+    instance: str
+    placement: Placement
+    part: Part
+    nature: GroundTruth
+    batch: Batch
+    held: Mapping[str, int] = field(default_factory=dict)
+    tier: Tier | None = None
+    """That in which it last parked."""
+    state: str = ""
+    since: float = 0.0
+    dying: bool = False
+
+    @property
+    def mapped_bytes(self) -> int:
+        """The weights that it computes from in place, on a CPU."""
+        if self.part.gpus or not (tier := self.nature.tiers.get(False)):
+            return 0
+        return max(0, self.held.get(RAM, 0) - tier.claims[RAM])
+
+
+def ground_truth_of(
+    shape: ModelShape,
+    placement: Placement,
+    estimated: Placement,
+    part: Part,
+    nodes: Mapping[str, NodeView],
+    traits: Traits,
+) -> GroundTruth:
+    """`estimated` is the launch as first planned, before any measurement had changed its claims."""
+    launch, parts = placement.launch, placement.parts
+    engine, head = DESCRIPTIONS[launch.engine], nodes[parts[0].node]
+    gpus = [gpu for p in parts for gpu in nodes[p.node].gpus if gpu.key in p.gpus]
+    times = Timer(shape, {}).times(launch, len(parts), head.engines[launch.engine].speeds)
+    lends = part is not parts[0] and not engine.ranks
+    start_s = _either(traits.start_s, RPC_SERVER_START_S if lends else times.start_s)
+    reads = not lends and traits.start_s is None
+    load = engine.gpu_start if launch.uses_gpu else engine.cpu_start
+
+    planned = estimated.parts[parts.index(part)]
+    keys = {RAM: RAM, **dict(zip(planned.gpus, part.gpus, strict=True))}
+    devices = [key for key in part.gpus if key in part.claims] or [RAM]
+
+    def true_bytes(claims: Mapping[str, int]) -> dict[str, int]:
+        sizes = {keys[key]: size for key, size in claims.items()}
+        return sizes | {key: int(sizes.get(key, 0) * traits.memory_factor) for key in devices}
+
+    def true_tier(tier: Tier) -> Tier:
+        sizes = true_bytes(tier.claims)
+        if traits.parked_bytes is not None:
+            sizes |= dict.fromkeys(devices, traits.parked_bytes)
+        if tier.drops_weights:
+            return Tier(sizes, _either(traits.reload_s, times.reload_s), times.drop_s, True)
+        # On a CPU a wake takes only the time to read back what the page cache has lost.
+        wake_s = _either(traits.wake_s, times.wake_s * launch.uses_gpu)
+        return Tier(sizes, wake_s, _either(traits.park_s, speed.park_s(shape, launch)))
+
+    return GroundTruth(
+        ready_bytes=true_bytes(planned.claims),
+        tiers={tier.drops_weights: true_tier(tier) for tier in estimated.tiers},
+        start_s=start_s,
+        load_s=min(start_s, shape.weight_bytes / load.bytes_s) if reads else 0.0,
+        pin_s=times.park_s - speed.park_s(shape, launch) if traits.park_s is None else 0.0,
+        file_bytes=shape.weight_bytes if reads else 0,
+        token_bytes=estimate(shape, launch).kv_bytes // launch.pool_tokens,
+        speed=_speed(speed.pace(shape, launch, speed.machine_of(head, gpus, len(parts))), traits),
+    )
+
+
+def prompt_cache_of(placement: Placement, nature: GroundTruth) -> PromptCache:
+    launch = placement.launch
+    slots = None if DESCRIPTIONS[launch.engine].ranks else launch.slots
+    host_tokens = launch.prompt_cache_bytes // nature.token_bytes if nature.token_bytes else 0
+    return PromptCache(launch.pool_tokens, slots, host_tokens)
+
+
+def _speed(pace: Pace, traits: Traits) -> Speed:
+    """A figure that was measured replaces the whole model of that phase."""
+    if traits.prefill_token_s is not None:
+        pace = replace(
+            pace, prefill_token_s=traits.prefill_token_s, attention_s=0, overhead_s=0, pass_s=0
+        )
+    if traits.decode_token_s is not None:
+        pace = replace(pace, decode_token_s=traits.decode_token_s, context_token_s=0)
+    if traits.batch_token_s is not None:
+        pace = replace(pace, batch_token_s=traits.batch_token_s, idle_experts_s=0)
+    pace = replace(pace, overhead_s=pace.overhead_s + traits.request_s)
+    return Speed(prefill_s=pace.prefill_s, step_s=pace.decode_step_s, decoders=traits.decoders)
+
+
+def _either(given: float | None, modelled: float) -> float:
+    return modelled if given is None else given

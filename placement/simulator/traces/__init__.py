@@ -1,0 +1,1 @@
+"""Reads traces of requests from CSV and JSON files."""

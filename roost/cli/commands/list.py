@@ -1,0 +1,100 @@
+"""`roost list`: the models, their state, and what they take on disk."""
+
+import argparse
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fit.units import format_size
+from placement.config.catalogue import load_catalogue
+from placement.errors import InputError
+from placement.models.store.usage import files_bytes, folder_bytes, holdings_of, unused_conversions
+from placement.storage.home import roost_home
+from roost.cli.housekeeping import add_shared_arguments, chosen_file, is_served, served_file
+from roost.cli.printing import printable
+from roost.client import Client, NotRunning, Refused
+
+Json = dict[str, Any]
+add_arguments = add_shared_arguments
+
+
+def run(args: argparse.Namespace) -> int:
+    client = Client(args.url)
+    file: Path | None = chosen_file(args)
+    if not args.config and (args.url or not client.local or not chosen_file(args).exists()):
+        file = served_file(client)
+    listed = _from_file(file, client) if file and (args.config or file.exists()) else _live(client)
+    print(json.dumps(listed) if args.json else _render(listed))
+    return 0
+
+
+def _live(client: Client) -> Json:
+    """With no file at hand, such as for another machine's Roost, there is only its status."""
+    try:
+        models = client.status()["models"]
+    except NotRunning as error:
+        raise InputError(f"{error} Or name a models.yaml with --config.") from None
+    return {"models": [{key: m[key] for key in ("name", "state", "problem")} for m in models]}
+
+
+def _from_file(file: Path, client: Client) -> Json:
+    catalogue, live = load_catalogue(file), {}
+    with suppress(NotRunning, Refused):
+        if is_served(client, file):
+            live = {model["name"]: model for model in client.status()["models"]}
+    held = {name: holdings_of(spec) for name, spec in catalogue.listed.items()}
+    models = []
+    for name, spec in catalogue.listed.items():
+        own, now = held[name], live.get(catalogue.resolve(name), {})
+        models.append(
+            {
+                "name": name,
+                "state": now.get("state", "not applied" if live else None),
+                "problem": now.get("problem") or own.lacking,
+                "source": spec.source,
+                "bytes": files_bytes(own.own + own.downloaded),
+                "converted_bytes": sum(map(folder_bytes, own.conversions)),
+            }
+        )
+    made = {name: folder_bytes(roost_home() / name) for name in ("converted", "builds")}
+    disk = {
+        "own_bytes": files_bytes(file for each in held.values() for file in each.own),
+        "downloaded_bytes": files_bytes(file for each in held.values() for file in each.downloaded),
+        "converted_bytes": made["converted"],
+        "unused_bytes": sum(map(folder_bytes, unused_conversions(held.values()))),
+        "builds_bytes": made["builds"],
+        "other_bytes": max(0, folder_bytes(roost_home()) - sum(made.values())),
+    }
+    return {"file": str(file), "models": models, "home": str(roost_home()), "disk": disk}
+
+
+def _render(listed: Json) -> str:
+    heads = {"name": "NAME", "state": "STATE", "bytes": "SIZE", "converted_bytes": "CONVERTED"}
+    heads |= {"source": "SOURCE", "problem": "NOTE"}
+    keys = [key for key in heads if any(model.get(key) for model in listed["models"])]
+    rows = [[heads[key] for key in keys]]
+    rows += [[_cell(model[key]) for key in keys] for model in listed["models"]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if keys else []
+    return "\n".join((lines or ["There are no models. `roost add` adds one."]) + _disk(listed))
+
+
+def _cell(value: str | int | None) -> str:
+    if isinstance(value, int):
+        return format_size(value) if value else ""
+    return printable(" ".join((value or "").split("\n")))
+
+
+def _disk(listed: Json) -> list[str]:
+    disk, home = listed.get("disk", {}), listed.get("home")
+    labels = {
+        "own_bytes": "your own files",
+        "downloaded_bytes": "downloads, in the Hugging Face cache",
+        "converted_bytes": f"converted models, in {home}",
+        "unused_bytes": "of those, unused: `roost rm --unused` frees them",
+        "builds_bytes": f"engine builds, in {home}",
+        "other_bytes": f"logs, traces and records, in {home}",
+    }
+    lines = [f"{format_size(disk[k]):>10}  {label}" for k, label in labels.items() if disk.get(k)]
+    return ["", "On disk:", *lines] if lines else []

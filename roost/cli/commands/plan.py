@@ -1,0 +1,54 @@
+"""`roost plan`: where a model would go and what would move, or why not. Changes nothing."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from roost.cli.commands import DEFAULT_CONFIG
+from roost.cli.plan_text import render
+
+REFUSED = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="a model's name or alias")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="default: ./models.yaml")
+    parser.add_argument(
+        "--hardware",
+        type=Path,
+        metavar="FILE",
+        help="plan on imagined hardware (default: the running cluster, else this machine)",
+    )
+    parser.add_argument(
+        "--url", help="of the running Roost (default: ROOST_URL, else the local one)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def run(args: argparse.Namespace) -> int:
+    answer = None if args.hardware else _from_the_cluster(args)
+    if answer is None:
+        answer = _from_files(args.name, args.config or DEFAULT_CONFIG, args.hardware)
+    print(json.dumps(answer, indent=2) if args.json else render(answer))
+    return 0 if answer["outcome"] == "plan" else REFUSED
+
+
+def _from_the_cluster(args: argparse.Namespace) -> dict[str, Any] | None:
+    """None if no Roost runs and the user named none."""
+    from roost.client import Client, NotRunning
+
+    client = Client(args.url)
+    try:
+        return {**client.plan(args.name), "planned_on": f"the cluster at {client.url}"}
+    except NotRunning:
+        if args.url:
+            raise
+        return None
+
+
+def _from_files(name: str, config: Path, hardware: Path | None) -> dict[str, Any]:
+    from roost.api.planning import plan
+
+    planned_on = f"the hardware in {hardware}" if hardware else "this machine"
+    return {**plan(name, config, hardware).json, "planned_on": planned_on}

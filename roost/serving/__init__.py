@@ -1,0 +1,1 @@
+"""`roost serve`: starting Roost, watching over it, and stopping it."""

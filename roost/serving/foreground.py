@@ -1,0 +1,207 @@
+"""The foreground of `roost serve`: bring Roost up, tell the user what it does, take it down."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import NoReturn
+
+from fit.launch import Engine
+from placement.config.catalogue import Catalogue
+from placement.errors import RoostError
+from placement.models import store
+from roost.cli.commands.apply import describe
+from roost.cli.profiles import profile_notices
+from roost.client import Client, NotRunning
+from roost.doctor.engines import start_notices
+from roost.serving.cluster_options import ClusterOptions
+from roost.serving.listener import Listener, addresses
+from roost.serving.supervision import Supervisor, say
+from serve_apps.engines import config_reader
+from serve_apps.ray.embedded import QUIET_ENVIRONMENT, embedded_ray
+from serve_apps.settings import NodeSettings, RunSettings, StartedFrom
+
+START_TIMEOUT_S = 180.0
+OTHER_NODES_S = 60.0
+"""How long the start waits for the other nodes' runners, once this node's serves."""
+NEWS_S = 0.5
+
+Servable = Iterator[tuple[str, Engine | None]]
+"""Models that can be served, each with the engine that is planned for it, if one is."""
+
+
+def serve_here(
+    catalogue: Catalogue,
+    listener: Listener,
+    ram_limit_bytes: int | None,
+    serving: Callable[[], object] = lambda: None,
+    *,
+    file: Path | None,
+) -> NoReturn:
+    """`file` is None if the models were named on the command line."""
+    _say_all(start_notices(catalogue.engines))
+    settings = NodeSettings(
+        host=listener.host,
+        port=listener.port,
+        keys=listener.keys(),
+        ram_limit_bytes=ram_limit_bytes,
+        started_from=StartedFrom.of(file),
+        owner=os.getpid(),
+    )
+
+    def work() -> None:
+        from serve_apps.ray.fleet import Fleet, news, runner_failure, start_serve
+
+        fleet, client = (
+            Fleet(RunSettings(catalogue=catalogue, settings=settings)),
+            listener.client(),
+        )
+        try:
+            start_serve()
+            fleet.reconcile()
+            if not _await_gateway(client, runner_failure, supervisor.stop):
+                return
+            servable = _review(catalogue, client)
+            servable = servable if file else _at_least_one(servable)
+            print(addresses(client.url), flush=True)
+            serving()
+            supervisor.insist_on(client)
+            threading.Thread(target=_prepare, args=(catalogue, servable), daemon=True).start()
+            while not supervisor.stop.is_set():
+                _say_all(news(fleet.controller, NEWS_S))
+        finally:
+            fleet.close()
+
+    with embedded_ray() as ray:
+        supervisor = Supervisor(ray)
+        supervisor.run(work)
+
+
+def serve_on_cluster(
+    catalogue: Catalogue,
+    options: ClusterOptions,
+    *,
+    file: Path | None,
+    address: str,
+    detach: bool,
+    replace: bool,
+) -> NoReturn:
+    os.environ.update(QUIET_ENVIRONMENT)  # Ray reads its settings on import.
+    from serve_apps.ray import fleet
+    from serve_apps.ray.cluster import joining, proxy
+    from serve_apps.ray.cluster.autoscaling import launcher_bounds
+
+    def work() -> None:
+        stop, autoscale = supervisor.stop, options.autoscale
+        if application := joining.running_roost():
+            if not replace:
+                raise RoostError(
+                    f"Roost already runs on this cluster, as the Serve application {application!r}."
+                    " Change it with `roost apply` or --replace, or stop it with `roost down`."
+                )
+            if (changes := joining.redeploy(application, catalogue, options.digest())) is not None:
+                print(describe(changes) if changes else "Roost already runs with this file.")
+                return
+            say("The options, the keys or the engines have changed, so Roost is started again.")
+            joining.delete(application)
+        listener = Listener(options.host, proxy.gateway_port(options.port)).on_free_port()
+        run = options.run(catalogue, listener, file)
+        ports = {member.labels.get("roost/port") for member in fleet.live_members()}
+        proxy.ensure_serve(listener.host, {str(listener.port), *ports})
+        here = fleet.this_member().settings(run.settings)
+        client = Listener(here.host, here.port).client()
+        deployed, stays = joining.Deployed(run), False
+        try:
+            if not _await_gateway(client, deployed.failure, stop):
+                return
+            deadline = time.monotonic() + OTHER_NODES_S
+            while deployed.starting() and time.monotonic() < deadline:
+                if stop.wait(0.2):
+                    return
+            may_grow = launcher_bounds().elastic if autoscale is None else autoscale
+            servable = _review(run.catalogue, client, may_grow)
+            servable = servable if file else _at_least_one(servable)
+            print(addresses(client.url), flush=True)
+            say(proxy.describe())
+            if detach:
+                _say_all(deployed.news(0.0))
+                _finish_review(servable)
+                stays = not stop.is_set()
+                return
+            threading.Thread(target=_finish_review, args=(servable,), daemon=True).start()
+            while not stop.is_set() and deployed.exists():
+                _say_all(deployed.news(NEWS_S))
+        finally:
+            if not stays:
+                deployed.close()
+
+    with joining.joined_ray(address):
+        supervisor = Supervisor()
+        supervisor.run(work)
+
+
+def _await_gateway(
+    client: Client, failure: Callable[[], str | None], stop: threading.Event
+) -> bool:
+    """False if told to stop meanwhile."""
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while not client.healthy():
+        if stop.wait(0.03):
+            return False
+        if (cause := failure()) or time.monotonic() > deadline:
+            raise RoostError(f"the runner did not start: {cause or 'it timed out'}")
+    return True
+
+
+def _review(catalogue: Catalogue, client: Client, may_grow: bool = False) -> Servable:
+    """Reports the models that cannot be served, and yields the others.
+
+    If the cluster `may_grow`, a model that fits none of its nodes may fit one that is to come.
+    """
+    _say_all(profile_notices(catalogue))
+    for name in catalogue.models:
+        try:
+            plan = client.plan(name)
+        except NotRunning:
+            yield name, None
+            return
+        except RoostError as error:
+            say(str(error))
+            continue
+        if plan["outcome"] == "plan":
+            yield name, Engine(plan["engine"])
+            continue
+        if plan["kind"] != "blocked":
+            say(plan["message"])
+        if plan["kind"] != "never" or plan["foreign"] or may_grow:
+            yield name, None
+
+
+def _at_least_one(servable: Servable) -> Servable:
+    """Models that were named on the command line have no file to mend, so one must be sound."""
+    if (first := next(servable, None)) is None:
+        raise RoostError("none of the models can be served")
+    return chain([first], servable)
+
+
+def _finish_review(servable: Servable) -> dict[str, Engine | None]:
+    if not (engines := dict(servable)):
+        say("No model can be served yet. Mend the catalogue, and run `roost apply`.")
+    return engines
+
+
+def _prepare(catalogue: Catalogue, servable: Servable) -> None:
+    """Fetch here, where the bars show."""
+    for name, engine in _finish_review(servable).items():
+        try:
+            if engine:
+                store.fetch(catalogue.models[name], engine, config_reader(catalogue.engines))
+        except RoostError as error:
+            say(f"{name}: {error}")
+
+
+def _say_all(lines: Iterable[str]) -> None:
+    for line in lines:
+        say(line)

@@ -1,0 +1,118 @@
+"""Builds this machine's llama-server, and puts it in use only once it has passed a trial.
+
+Until the record is replaced, in one rename, nothing that a running Roost reads has changed.
+"""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from fit.units import GiB, format_size
+from placement.probes import Sample
+from placement.storage.files import replace_file
+from serve_apps.engines.llama_cpp.building.compiling import (
+    check_compiler,
+    compile_programs,
+    fetch,
+    parallel_jobs,
+)
+from serve_apps.engines.llama_cpp.building.recipe import CUDA_MAJOR, CannotBuild, Recipe
+from serve_apps.engines.llama_cpp.building.steps import BuildFailed, say
+from serve_apps.engines.llama_cpp.installed import (
+    SERVER_PROGRAM,
+    Record,
+    builds_folder,
+    records,
+)
+
+Trial = Callable[[Path], str | None]
+"""Runs a llama-server, and says what is wrong with it."""
+
+_CPU_DISK_BYTES, _CUDA_DISK_BYTES = 1 * GiB, 3 * GiB
+
+
+def build(recipe: Recipe, sample: Sample, trial: Trial) -> Path:
+    """The llama-server that is then in use. Raises `CannotBuild` and `BuildFailed`."""
+    home = builds_folder()
+    with _alone(home / f"{recipe.name}.lock"):
+        old = next((each for each in records() if each.capabilities == recipe.capabilities), None)
+        # Whoever held the lock may have built the same.
+        if old and old.recipe == recipe.digest and not trial(home / old.folder / SERVER_PROGRAM):
+            return home / old.folder / SERVER_PROGRAM
+        check_compiler()
+        work, log = home / f"{recipe.name}.work-{recipe.digest}", home / f"{recipe.name}.log"
+        if not (work / "tools").exists():
+            _check_disk(home, _CUDA_DISK_BYTES if recipe.capabilities else _CPU_DISK_BYTES)
+        _sweep(recipe, "work", keep={work.name})
+        log.unlink(missing_ok=True)
+        say(f"building llama-server ({recipe.name}); the log is {log}")
+        fetch(recipe, work, log)
+        files = compile_programs(recipe, work, log, parallel_jobs(sample))
+        folder = home / f"{recipe.name}.programs-{uuid.uuid4().hex[:12]}"
+        try:
+            _copy(files, folder)
+            say("trying it")
+            if fault := trial(folder / SERVER_PROGRAM):
+                raise BuildFailed(f"The new build failed its trial, and is not used. {fault}")
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        _record(recipe, folder)
+        # The build before this one stays, for the engines that run from it or are about to.
+        _sweep(recipe, "programs", keep={folder.name, old.folder if old else ""})
+        _sweep(recipe, "work", keep=set())
+        return folder / SERVER_PROGRAM
+
+
+@contextlib.contextmanager
+def _alone(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        say("waiting for another `roost doctor --fix`, which is making the same build")
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def _check_disk(home: Path, need: int) -> None:
+    if (free := shutil.disk_usage(home).free) < need:
+        sizes = f"needs {format_size(need)} in {home}, which has {format_size(free)}"
+        raise CannotBuild(f"The build {sizes}. Free some room, or set ROOST_HOME.")
+
+
+def _copy(files: list[Path], folder: Path) -> None:
+    folder.mkdir()
+    for file in files:
+        _flush(Path(shutil.copy(file, folder)))
+
+
+def _record(recipe: Recipe, folder: Path) -> None:
+    record = Record(
+        version=1,
+        folder=folder.name,
+        recipe=recipe.digest,
+        cuda_major=CUDA_MAJOR if recipe.capabilities else 0,
+        capabilities=recipe.capabilities,
+    )
+    replace_file(folder.with_name(f"{recipe.name}.json"), msgspec.json.encode(record))
+
+
+def _flush(path: Path) -> None:
+    """Else a power cut could leave a record that names empty files."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _sweep(recipe: Recipe, kind: str, keep: set[str]) -> None:
+    for folder in builds_folder().glob(f"{recipe.name}.{kind}-*"):
+        if folder.name not in keep:
+            shutil.rmtree(folder, ignore_errors=True)

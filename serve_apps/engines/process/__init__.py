@@ -1,0 +1,1 @@
+"""An engine's operating-system process: its group, log, environment and cores."""

@@ -1,0 +1,34 @@
+"""Reads a model's files into the page cache ahead of the engine that will map them."""
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+
+from placement.models.store.records import ModelFiles
+from placement.probes.cgroup import Cgroup
+from placement.probes.host import ram_pool
+
+_reading: set[tuple[Path, bool]] = set()
+
+
+def read_ahead(files: ModelFiles, budget_bytes: int | None = None) -> None:
+    """Returns at once, and reads in a thread.
+
+    By default it stops at half the available RAM, past which it would push out its own pages.
+    """
+    if (key := (files.path, budget_bytes is None)) not in _reading:
+        _reading.add(key)
+        threading.Thread(target=_read, args=(files, budget_bytes), daemon=True).start()
+
+
+def _read(files: ModelFiles, limit_bytes: int | None) -> None:
+    budget_bytes = limit_bytes
+    if budget_bytes is None:
+        budget_bytes = (ram_pool(Path("/"), Cgroup(Path("/")), None).free_bytes or 0) // 2
+    with contextlib.suppress(OSError), Path(os.devnull).open("wb") as sink:
+        for path in filter(None, (*files.weights, files.projector, files.draft)):
+            with path.open("rb") as file:
+                while sent := os.sendfile(sink.fileno(), file.fileno(), None, budget_bytes):
+                    budget_bytes -= sent
+    _reading.discard((files.path, limit_bytes is None))

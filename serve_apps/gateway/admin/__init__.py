@@ -1,0 +1,1 @@
+"""The routes under `/roost`, which describe and operate a running Roost."""

@@ -1,0 +1,96 @@
+"""The routes that change the catalogue of a running Roost, once the nodes have checked it."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from aiohttp import web
+
+from placement.config.catalogue import Catalogue
+from placement.config.catalogue.loading import changes
+from placement.config.yaml_file import file_digest, load_record
+from placement.errors import InputError
+from placement.scheduler import vetting
+from serve_apps.calls import ApiError
+from serve_apps.gateway.access import Endpoint, Permission
+from serve_apps.gateway.admin.operations import Operations
+from serve_apps.gateway.errors import json_response
+from serve_apps.gateway.requests.bodies import decode_object
+from serve_apps.settings import StartedFrom
+
+ARRIVAL_S = 10.0
+"""How long an answer waits for this gateway to get the catalogue that it has applied."""
+
+
+class Applying:
+    def __init__(self, operations: Operations, started_from: StartedFrom) -> None:
+        self._ask = operations.ask
+        self._catalogue = operations.catalogue
+        self._started_from = started_from
+
+    def endpoints(self) -> list[Endpoint]:
+        """A dry run has a route of its own, so that no slip in a parameter can make it real."""
+        return [
+            ("GET", "/roost/file", Permission.OPERATE, self._file),
+            ("POST", "/roost/apply", Permission.CONFIGURE, self._apply),
+            (
+                "POST",
+                "/roost/apply/dry-run",
+                Permission.CONFIGURE,
+                partial(self._apply, dry_run=True),
+            ),
+            ("POST", "/roost/undo", Permission.CONFIGURE, self._undo),
+            (
+                "POST",
+                "/roost/undo/dry-run",
+                Permission.CONFIGURE,
+                partial(self._undo, dry_run=True),
+            ),
+        ]
+
+    async def _file(self, _: web.Request) -> web.Response:
+        file = self._started_from.file
+        return json_response({"file": str(file) if file else None})
+
+    async def _apply(self, request: web.Request, dry_run: bool = False) -> web.Response:
+        given = decode_object(await request.read())
+        folder = await asyncio.to_thread(self._folder, request)
+        load = partial(load_record, given, Catalogue, folder=folder, home=self._started_from.home)
+        try:
+            catalogue = await asyncio.to_thread(load)
+        except InputError as error:
+            raise ApiError("invalid_request", str(error)) from None
+        force = request.query.get("force", "").lower() == "true"
+        return await self._replace(catalogue, dry_run, force)
+
+    async def _undo(self, _: web.Request, dry_run: bool = False) -> web.Response:
+        """Not checked: it was in use, and a way back must work when things are broken."""
+        if (previous := await self._ask("previous")) is None:
+            raise ApiError("invalid_request", "No earlier catalogue has been replaced.")
+        return await self._replace(previous, dry_run, force=True)
+
+    def _folder(self, request: web.Request) -> Path:
+        """Where relative paths lead: from the sender's file only if this machine has that file.
+
+        An address cannot tell, since a tunnel makes any machine look local.
+        """
+        file, digest = Path(request.query.get("file", "")), request.query.get("sha256")
+        here = digest and file.is_absolute() and file_digest(file) == digest
+        return file.parent if here else self._started_from.folder
+
+    async def _replace(self, catalogue: Catalogue, dry_run: bool, force: bool) -> web.Response:
+        if objection := await self._ask("objection", catalogue, force):
+            raise ApiError("invalid_request", objection.message, {"problems": objection.problems})
+        if not dry_run:
+            before, changed = self._catalogue(), await self._ask("apply", catalogue)
+            # The caller's next request may name a new model, and the news comes by another way.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ARRIVAL_S):
+                    while self._catalogue() is before:  # noqa: ASYNC110
+                        await asyncio.sleep(0.005)
+            return json_response(changed)
+        changed = changes(self._catalogue(), catalogue)
+        ending = {*changed["removed"], *vetting.restarted(self._catalogue(), catalogue)}
+        running = {instance["model"] for instance in (await self._ask("status"))["instances"]}
+        return json_response(changed | {"stopped": sorted(ending & running)})

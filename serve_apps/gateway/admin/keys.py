@@ -1,0 +1,101 @@
+"""Named keys at a gateway: the routes that manage them, and its own copy of the list.
+
+The copy is in memory, so keys are checked as before while the controller or the head is away.
+"""
+
+import asyncio
+import time
+from typing import Any
+
+from aiohttp import web
+from ray.exceptions import RayError
+
+from placement.errors import InputError, RoostError
+from placement.storage.named_keys import KeyUse, add_up, digest, new_key
+from serve_apps.calls import ApiError
+from serve_apps.gateway.access import Endpoint, Keys, Permission
+from serve_apps.gateway.admin.operations import Operations, small_body
+from serve_apps.gateway.errors import json_response
+from serve_apps.observability.recorder import Recorder, RequestRecord
+from serve_apps.ray.controller_client import RETRY_S, SILENCE_S
+
+
+class KeyCopy:
+    def __init__(self, node: str, keys: Keys, controller: Any, recorder: Recorder) -> None:
+        self._node, self._keys, self._controller = node, keys, controller
+        self._recorder = recorder
+        self._number = 0
+        self._unsent: dict[str, KeyUse] = {}
+        recorder.sinks.append(self._count)
+
+    async def update(self) -> None:
+        """Send the use so far, and take the controller's next list. The first call is quick."""
+        while True:
+            try:
+                async with asyncio.timeout(SILENCE_S):
+                    await self._send_use()
+                    listed = await self._controller.next_keys.remote(self._node, self._number)
+            except (RayError, TimeoutError):
+                await asyncio.sleep(RETRY_S)
+            else:
+                self._number, names = listed
+                # A gateway that has required named keys does not open if their file is deleted.
+                if names is not None or self._keys.named is not None:
+                    self._keys.named = names or {}
+                return
+
+    async def follow(self) -> None:
+        while True:
+            await self.update()
+
+    async def _send_use(self) -> None:
+        self._recorder.flush()
+        use, self._unsent = self._unsent, {}
+        try:
+            if use:
+                await self._controller.count_key_use.remote(use)
+        except BaseException:
+            add_up(self._unsent, use)
+            raise
+
+    def _count(self, batch: list[RequestRecord]) -> None:
+        now = time.time()
+        for served in batch:
+            if served.key:
+                use = KeyUse(requests=1, failed=int(served.failed), last_used_at=now)
+                if served.first_byte_s is not None:
+                    use.input_tokens, use.output_tokens = served.input_tokens, served.output_tokens
+                add_up(self._unsent, {served.key: use})
+
+
+def key_routes(operations: Operations) -> list[Endpoint]:
+    async def ask(*args: str) -> dict[str, Any]:
+        answer: dict[str, Any] | RoostError = await operations.ask("manage_keys", *args)
+        if isinstance(answer, RoostError):
+            code = "invalid_request" if isinstance(answer, InputError) else "internal_error"
+            raise ApiError(code, str(answer))
+        return answer
+
+    async def listing(_: web.Request) -> web.Response:
+        return json_response(await ask("list"))
+
+    async def add(request: web.Request) -> web.Response:
+        """Only the key's digest leaves this gateway."""
+        name, key = await _name(request), new_key()
+        return json_response({"name": name, "key": key} | await ask("add", name, digest(key).hex()))
+
+    async def revoke(request: web.Request) -> web.Response:
+        name = await _name(request)
+        return json_response({"name": name} | await ask("revoke", name))
+
+    return [
+        ("GET", "/roost/keys", Permission.CONFIGURE, listing),
+        ("POST", "/roost/keys/add", Permission.CONFIGURE, add),
+        ("POST", "/roost/keys/revoke", Permission.CONFIGURE, revoke),
+    ]
+
+
+async def _name(request: web.Request) -> str:
+    if not isinstance(name := (await small_body(request)).get("name"), str):
+        raise ApiError("invalid_request", "`name` must be the key's name.", {"param": "name"})
+    return name

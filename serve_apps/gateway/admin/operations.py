@@ -1,0 +1,173 @@
+"""The routes that describe and operate a running Roost."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+from ray.exceptions import RayError
+
+from fit.units import KiB, format_size
+from placement.config.catalogue import Catalogue
+from placement.errors import InputError, ModelError
+from placement.protocol.questions import ReadLogs
+from serve_apps.calls import ApiError
+from serve_apps.gateway.access import Endpoint, Permission
+from serve_apps.gateway.errors import envelope, json_response
+from serve_apps.gateway.inference import placement_header, resolve
+from serve_apps.gateway.requests.bodies import decode_object
+from serve_apps.gateway.routing import Router
+
+CONTROLLER_TIMEOUT_S = 45.0
+UNLOAD_WAIT_S = 30.0
+NAMING_BYTES = 64 * KiB
+
+
+class Operations:
+    def __init__(
+        self,
+        catalogue: Callable[[], Catalogue],
+        router: Router,
+        controller: Any,
+        brief: Callable[[], Awaitable[None]],
+        trouble: Callable[[], ApiError | None],
+        stop: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`brief` brings the controller up to date on this node, which changes some by itself."""
+        self._brief = brief
+        self._trouble = trouble
+        self._stop = stop
+        self.catalogue = catalogue
+        self.router = router
+        self._controller = controller
+
+    async def health(self, request: web.Request) -> web.Response:
+        if trouble := self._trouble():
+            return json_response({"status": "unavailable", **envelope(trouble, request.path)}, 503)
+        return await self.live(request)
+
+    async def live(self, _: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def status(self, _: web.Request) -> web.Response:
+        return json_response(await self.ask("status"))
+
+    async def plan(self, request: web.Request) -> web.Response:
+        outcome = await self.ask("plan", await self._named(request))
+        if isinstance(outcome, ModelError):
+            raise ApiError("load_failed", str(outcome))
+        return json_response(outcome)
+
+    async def load(self, request: web.Request) -> web.Response:
+        name = await self._named(request)
+        route, *_ = await self.router.ask(name, will_call=False)
+        return json_response(
+            {"model": name, "state": "ready", "placement": placement_header(route)}
+        )
+
+    async def unload(self, request: web.Request) -> web.Response:
+        body = await small_body(request)
+        name, instance = resolve(self.catalogue(), body.get("model")), body.get("instance")
+        if not isinstance(instance, str | None):
+            raise ApiError("invalid_request", "`instance` must be an id.", {"param": "instance"})
+        spec = self.catalogue().models[name]
+        if spec.floor:
+            key = "pinned" if spec.pinned else "replicas.min"
+            raise ApiError("pinned", f"{name} is kept loaded by `{key}`. Remove that, and apply.")
+        gone = await self.ask("unload", name, UNLOAD_WAIT_S, instance)
+        return json_response({"model": name, "state": "unloaded" if gone else "draining"})
+
+    async def down(self, _: web.Request) -> web.Response:
+        await self._stop()
+        return json_response({"state": "stopping"})
+
+    async def ask(self, method: str, *args: object, timeout_s: float = CONTROLLER_TIMEOUT_S) -> Any:
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._brief()
+                return await getattr(self._controller, method).remote(*args)
+        except (RayError, TimeoutError) as error:
+            message = "The placement controller does not answer. Loaded models are still served."
+            raise ApiError("controller_unavailable", message, retry_after_s=1.0) from error
+
+    async def _named(self, request: web.Request) -> str:
+        name = (await small_body(request)).get("model")
+        return resolve(self.catalogue(), name)
+
+
+async def small_body(request: web.Request) -> dict[str, Any]:
+    """A request that waits keeps its body, so that must be small."""
+    try:
+        return decode_object(await request.clone(client_max_size=NAMING_BYTES).read())
+    except web.HTTPRequestEntityTooLarge:
+        message = f"The body is over this route's limit of {format_size(NAMING_BYTES)}."
+        raise ApiError("request_too_large", message) from None
+
+
+# JOINED from logs.py:
+# The route that gathers a model's engine logs from every node.
+
+DEFAULT_LINES, MAX_LINES = 200, 10_000
+WAIT_S = 10.0
+
+
+def log_endpoints(operations: Operations) -> list[Endpoint]:
+    async def logs(request: web.Request) -> web.Response:
+        model = resolve(operations.catalogue(), request.query.get("model"))
+        asked = request.query.get("lines", str(DEFAULT_LINES))
+        if not (asked.isdecimal() and len(asked) < 10 and 1 <= int(asked) <= MAX_LINES):
+            message = f"`lines` must be a whole number from 1 to {MAX_LINES:,}."
+            raise ApiError("invalid_request", message, {"param": "lines"})
+        answers = await operations.ask("ask_nodes", ReadLogs(model, int(asked)), WAIT_S)
+        found = [{"node": node, **log} for node, logs in answers.items() for log in logs or ()]
+        found.sort(key=lambda log: log["modified"])
+        unanswered = sorted(node for node, logs in answers.items() if logs is None)
+        return json_response({"model": model, "logs": found, "unanswered": unanswered})
+
+    return [("GET", "/roost/logs", Permission.OPERATE, logs)]
+
+
+# JOINED from draining.py:
+# The routes that drain a node, and the one that tells a load balancer of it.
+
+ACTIONS = ("drain", "force", "undo", "restart")
+
+
+class Draining:
+    def __init__(self, operations: Operations, embedded: bool) -> None:
+        self.drained = False
+        """Whether this gateway's node is."""
+        self._ask = operations.ask
+        self._embedded = embedded
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            *(
+                (method, "/health/ready", Permission.NOTHING, self._ready)
+                for method in ("GET", "HEAD")
+            ),
+            ("POST", "/roost/drain", Permission.OPERATE, self._drain),
+        ]
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        """Unlike /health, it holds while the head is away, since loaded models are still served."""
+        return (
+            json_response({"status": "drained"}, 503)
+            if self.drained
+            else json_response({"status": "ok"})
+        )
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        body = decode_object(await request.read())
+        node, action = body.get("node"), body.get("action", "drain")
+        if not isinstance(node, str) or action not in ACTIONS:
+            message = f"`node` must name a node, and `action` be one of {', '.join(ACTIONS)}."
+            raise ApiError("invalid_request", message)
+        if action == "restart" and self._embedded:
+            raise ApiError(
+                "invalid_request", "On one machine, stop `roost serve` and start it again."
+            )
+        answer = await self._ask("drain", node[:200], action)
+        if isinstance(answer, InputError):
+            raise ApiError("invalid_request", str(answer))
+        return json_response({"node": answer})

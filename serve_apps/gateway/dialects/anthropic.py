@@ -1,0 +1,56 @@
+"""The parts of an Anthropic request that engines drop without a word: made text, or refused."""
+
+from typing import Any
+
+import msgspec
+
+from serve_apps.apis import at, objects
+from serve_apps.gateway.requests.fields import refuse
+
+Block = dict[str, Any]
+KNOWN_BLOCKS = (
+    *("text", "image", "thinking", "redacted_thinking", "tool_use"),
+    *("tool_reference", "tool_addition", "tool_removal"),
+)
+FAILED = "Error: "
+
+
+def plain_blocks(request: dict[str, Any]) -> bool:
+    """Changes `request` in place, and returns whether it did."""
+    changed = False
+    for message in objects(request["messages"]):
+        if (given := objects(message.get("content"))) != (plain := list(map(_plain, given))):
+            message["content"], changed = plain, True
+    for tool in objects(request.get("tools")):
+        if examples := tool.pop("input_examples", None):
+            shown = msgspec.json.encode(examples).decode()
+            tool["description"] = f"{tool.get('description', '')}\nExamples of input: {shown}"
+            changed = True
+    return changed
+
+
+def _plain(block: Block) -> Block:
+    kind, source = block.get("type"), block.get("source")
+    if kind == "image" and at(source, "type") not in ("base64", "url"):
+        refuse("messages", "an `image` whose source is a file")
+    if kind in KNOWN_BLOCKS:
+        return block
+    if kind == "tool_result":
+        content, flag = block.get("content", ""), FAILED if block.get("is_error") else ""
+        if isinstance(content, str):
+            return block | {"content": flag + content} if flag else block
+        inner = [_text(flag)] * bool(flag) + list(map(_plain, objects(content)))
+        return block | {"content": inner}
+    if at(block, "citations", "enabled"):
+        refuse("messages", "`citations`")
+    if kind == "document" and at(source, "type") == "text":
+        return _text(block.get("title"), block.get("context"), at(source, "data"))
+    if kind != "search_result":
+        other = "a `document` that is not plain text" if kind == "document" else None
+        refuse("messages", other or f"content of type `{str(kind)[:60]}`")
+    passages = (passage.get("text") for passage in objects(block.get("content")))
+    return _text(block.get("title"), source, *passages)
+
+
+def _text(*lines: object) -> Block:
+    return {"type": "text", "text": "\n".join(str(line) for line in lines if line)}

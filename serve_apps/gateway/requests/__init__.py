@@ -1,0 +1,1 @@
+"""Reads and checks a request before any model is loaded for it."""

@@ -1,0 +1,178 @@
+"""Prometheus metrics. Counters are this gateway's own; gauges describe the whole cluster."""
+
+import asyncio
+from collections import Counter as Tally
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from placement.overview import Json
+from serve_apps.calls import ApiError
+from serve_apps.observability.recorder import PHASES, RequestRecord
+
+STATUS_TIMEOUT_S = 2.0
+BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+POOL_FIGURES = {
+    "total": "The size of a GPU's memory, or of host RAM.",
+    "free": "What the driver or the kernel reports as free.",
+    "limit": "The cap set by --ram.",
+    "claimed": "The sum of the instances' claims.",
+    "foreign": "Held by other programs.",
+    "room": "What a new instance may claim.",
+}
+
+
+class Metrics:
+    def __init__(self, status: Callable[[], Awaitable[Json]], dropped: Callable[[], int]) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._ask_status, self._dropped = status, dropped
+        self._status: Json | None = None
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        self._requests = Counter(
+            "roost_requests",
+            "Finished requests, by `ok` or error code.",
+            ("model", "outcome"),
+            registry=registry,
+        )
+        self._cold = Counter(
+            "roost_cold_requests",
+            "Answered requests that had to ask the controller for an instance.",
+            ("model",),
+            registry=registry,
+        )
+        self._tokens = Counter(
+            "roost_tokens",
+            "Tokens of successful requests.",
+            ("model", "direction"),
+            registry=registry,
+        )
+        self._seconds = Counter(
+            "roost_request_seconds",
+            "The time of finished requests: queued, loading, reading or writing.",
+            ("model", "phase"),
+            registry=registry,
+        )
+        self._key_requests = Counter(
+            "roost_key_requests",
+            "Finished requests, by the name of their key.",
+            ("key", "outcome"),
+            registry=registry,
+        )
+        self._first_byte = Histogram(
+            "roost_first_byte_seconds",
+            "From arrival to the first byte of a stream, or to the whole of any other reply.",
+            ("model", "streamed"),
+            buckets=BUCKETS_S,
+            registry=registry,
+        )
+
+    def count(self, batch: list[RequestRecord]) -> None:
+        alike: dict[tuple[str, str, bool], list[RequestRecord]] = {}
+        for served in batch:
+            alike.setdefault((served.model, served.outcome, served.streamed), []).append(served)
+        for (model, outcome, streamed), group in alike.items():
+            self._requests.labels(model, outcome).inc(len(group))
+            self._cold.labels(model).inc(sum(served.cold for served in group))
+            if outcome == "ok":
+                self._tokens.labels(model, "input").inc(sum(s.input_tokens for s in group))
+                self._tokens.labels(model, "output").inc(sum(s.output_tokens for s in group))
+            for phase in PHASES:
+                seconds = sum(getattr(served, f"{phase}_s") or 0.0 for served in group)
+                self._seconds.labels(model, phase).inc(seconds)
+            first_byte = self._first_byte.labels(model, str(streamed).lower())
+            for served in group:
+                if served.first_byte_s is not None:
+                    first_byte.observe(served.first_byte_s)
+        for labels, count in Tally((s.key, s.outcome) for s in batch if s.key).items():
+            self._key_requests.labels(*labels).inc(count)
+
+    async def serve(self, _: web.Request) -> web.Response:
+        try:
+            self._status = await asyncio.wait_for(self._ask_status(), STATUS_TIMEOUT_S)
+        except (ApiError, TimeoutError):
+            self._status = None
+        body = await asyncio.to_thread(generate_latest, self._registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    def collect(self) -> Iterator[Metric]:
+        """Without the controller the cluster's gauges are left out, never repeated stale."""
+        status = self._status
+        yield CounterMetricFamily(
+            "roost_trace_dropped_rows", "Requests that the disk did not take.", self._dropped()
+        )
+        yield GaugeMetricFamily(
+            "roost_controller_up", "Whether the controller answered.", int(status is not None)
+        )
+        if status is not None:
+            yield from _cluster_gauges(status)
+
+
+def _cluster_gauges(status: Json) -> Iterator[Metric]:
+    yield _gauge(
+        "node_up",
+        "1 for a node that reports, and 0 for one that is lost.",
+        "node",
+        {(node["name"],): 0 for node in status["lost_nodes"]}
+        | {(node["name"],): 1 for node in status["nodes"]},
+    )
+    pools = {
+        (node["name"], pool["key"]): pool
+        for node in status["nodes"]
+        for pool in (node["ram"], *(() if node["unified"] else node["gpus"]))
+    }
+    for figure, meaning in POOL_FIGURES.items():
+        known = {key: pool[figure] for key, pool in pools.items() if pool[figure] is not None}
+        yield _gauge(f"pool_{figure}_bytes", meaning, "node pool", known)
+
+    states: Tally[tuple[str, ...]] = Tally()
+    claims: Tally[tuple[str, ...]] = Tally()
+    running: Tally[tuple[str, ...]] = Tally()
+    waiting: Tally[tuple[str, ...]] = Tally()
+    for instance in status["instances"]:
+        place = (instance["model"], instance["node"])
+        states[*place, instance["state"]] += 1
+        running[place] += instance["running"]
+        waiting[place] += instance["waiting"]
+        claims.update({(*place, pool): claim for pool, claim in instance["claims"].items()})
+    yield _gauge("instances", "Instances by state.", "model node state", states)
+    yield _gauge("model_claimed_bytes", "A model's claims on a pool.", "model node pool", claims)
+    yield _gauge("running_requests", "Requests inside an engine.", "model node", running)
+    yield _gauge("waiting_requests", "Requests waiting for a slot.", "model node", waiting)
+
+    queue, models = status["queue"], status["models"]
+    yield _gauge(
+        "queued_requests",
+        "Requests waiting for their model to be placed.",
+        "model",
+        {(m["name"],): 0 for m in models} | {(q["model"],): q["requests"] for q in queue},
+    )
+    yield _gauge(
+        "queue_oldest_seconds",
+        "The longest wait for a placement.",
+        "model",
+        {(entry["model"],): entry["waited_s"] for entry in queue},
+    )
+    yield _gauge(
+        "model_problem",
+        "Set while a model cannot be served; `roost status` says why.",
+        "model",
+        {(model["name"],): 1 for model in models if model["problem"]},
+    )
+
+
+def _gauge(name: str, meaning: str, labels: str, values: Mapping[Any, float]) -> Metric:
+    gauge = GaugeMetricFamily(f"roost_{name}", meaning, labels=labels.split())
+    for key, value in values.items():
+        gauge.add_metric(key, value)
+    return gauge

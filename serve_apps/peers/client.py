@@ -1,0 +1,185 @@
+"""The gateway's end of the hop: passes each request to the runner of its route's node."""
+
+import asyncio
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+from urllib.parse import quote
+
+import aiohttp
+
+from placement.protocol.messages import Address, Peer
+from placement.scheduler.commands import Route
+from serve_apps.calls import Broken, Call, Missed, Reply, Runners, Waits
+from serve_apps.peers import wire
+
+CONNECT_S = 3.0
+KEEP_ALIVE_S = 60.0
+LOAD_FRESH_S = 2.0
+"""How long a runner's word on its load is believed. A replica that is avoided sends no news."""
+
+
+class PeerClient:
+    def __init__(
+        self,
+        node: str,
+        local: Runners,
+        secret: str,
+        addresses: dict[str, Address],
+        own_load: Counter[str],
+        visitors: Counter[str],
+    ) -> None:
+        """By instance, `own_load` counts this gateway's requests and `visitors` others' here."""
+        self._node = node
+        self._local = local
+        self._own_load = own_load
+        self._visitors = visitors
+        self._addresses = addresses
+        self._hops: set[Hop] = set()
+        self._heard: dict[str, tuple[int, float]] = {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=KEEP_ALIVE_S, socket_factory=_watched_socket
+            ),
+            headers={"Authorization": f"Bearer {secret}"},
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_S),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def learn(self, peer: Peer) -> None:
+        if peer.address:
+            self._addresses[peer.node] = peer.address
+            return
+        self._addresses.pop(peer.node, None)
+        for hop in self._hops:
+            if hop.node == peer.node:
+                hop.cut()
+
+    def others_load(self, route: Route) -> int:
+        """The requests that other gateways have at an instance, as far as this one knows."""
+        if route.node == self._node:
+            return self._visitors[route.instance]
+        load, at = self._heard.get(route.instance, (0, 0.0))
+        return load if time.monotonic() - at < LOAD_FRESH_S else 0
+
+    async def open(self, route: Route, call: Call) -> Reply:
+        if route.node == self._node:
+            return await self._local.open(route, call)
+        if (address := self._addresses.get(route.node)) is None:
+            raise Missed
+        host, port = address
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}{call.path}"
+        headers = {
+            wire.INSTANCE: route.instance,
+            wire.MODEL: quote(call.model),
+            wire.KEY: quote(call.key),
+        }
+        posting = self._session.post(url, data=call.body, headers=headers, allow_redirects=False)
+        hop = Hop(route.node, call.model, asyncio.ensure_future(posting), self._hops.discard)
+        self._hops.add(hop)
+        try:
+            load = await hop.start(call.waits)
+        except BaseException:
+            hop.close()
+            raise
+        self._hear(route.instance, load - self._own_load[route.instance])
+        return hop
+
+    def _hear(self, instance: str, load: int) -> None:
+        now = time.monotonic()
+        if instance not in self._heard:
+            self._heard = {
+                id: was for id, was in self._heard.items() if now - was[1] < LOAD_FRESH_S
+            }
+        self._heard[instance] = (max(load, 0), now)
+
+
+class Hop:
+    """One request at another node's runner."""
+
+    streamed = False
+    content_type = ""
+
+    def __init__(
+        self,
+        node: str,
+        model: str,
+        posting: asyncio.Future[aiohttp.ClientResponse],
+        closed: Callable[["Hop"], None],
+    ) -> None:
+        self.node = node
+        self._model = model
+        self._posting = posting
+        self._closed = closed
+        self._response: aiohttp.ClientResponse | None = None
+
+    async def start(self, waits: Waits) -> int:
+        """Returns the instance's load, and adds the time spent in its queue to `waits`."""
+        await asyncio.wait([self._posting])
+        if self._posting.cancelled():
+            raise self._lost()
+        try:
+            self._response = response = self._posting.result()
+            # Another status means that the port is no longer that runner's.
+            if response.status != 200:
+                raise Missed
+            waits.queued_s += float(response.headers.get(wire.QUEUED, 0))
+            if wire.LOAD not in response.headers:
+                fault = await response.read()
+                raise wire.decode_fault(fault) if fault.startswith(wire.FAULT) else Missed()
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise Missed from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._lost() from error
+        self.content_type = response.headers.get("Content-Type", "")
+        self.streamed = self.content_type == wire.STREAM
+        return int(response.headers[wire.LOAD])
+
+    async def read(self) -> bytes:
+        assert self._response is not None
+        content, message = self._response.content, b""
+        try:
+            if not self.streamed:
+                return await content.read()
+            while True:
+                piece, whole = await content.readchunk()
+                message += piece
+                if (whole and message) or not (whole or piece):
+                    break
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._lost() from error
+        if message.startswith(wire.FAULT):
+            raise wire.decode_fault(message)
+        return message
+
+    def cut(self) -> None:
+        """Its node is lost, so whoever waits for it is to get an error."""
+        if not self._posting.cancel() and (response := self._posted()):
+            response.close()
+
+    def close(self) -> None:
+        self._closed(self)
+        if not self._posting.cancel() and (response := self._posted()):
+            response.release()
+
+    def _posted(self) -> aiohttp.ClientResponse | None:
+        failed = self._posting.cancelled() or self._posting.exception()
+        return None if failed else self._posting.result()
+
+    def _lost(self) -> Broken:
+        message = f"{self._model}: its node, {self.node}, was lost"
+        return Broken("node_lost", message, {"node": self.node}, retry_after_s=1.0)
+
+
+def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    family, kind, protocol, _, _ = address
+    connection = socket.socket(family, kind, protocol)
+    wire.keep_alive(connection)
+    # Keep-alives are not sent while a request is unacknowledged.
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, wire.SILENCE_S * 1000)
+    return connection

@@ -1,0 +1,1 @@
+"""Roost on Ray: the deployment on each node, the embedded Ray, and joining a cluster."""

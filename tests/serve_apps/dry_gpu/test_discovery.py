@@ -1,0 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+
+from serve_apps.engines.llama_cpp.program import Program
+
+
+def test_a_cuda_build_is_known_as_one_every_time(dry_server, monkeypatch):
+    """Its log's line about CUDA is lost at about one exit in a hundred, unless it is flushed."""
+    monkeypatch.setenv("ROOST_HOME", "/dev/null")  # So that no answer is remembered.
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: Program(dry_server).has_cuda, range(400)))

@@ -14,7 +14,11 @@ Offload = Literal["auto", "eager", "never"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelRules:
-    """A model's settings from the catalogue. None leaves the choice to the planner."""
+    """The keys of a catalogue entry that the planner reads. None leaves the choice to it.
+
+    `ModelSpec.rules` fills each field from the key of the same name, so a new key needs only a
+    field here and one in `ModelSpec`, with the same default.
+    """
 
     engine: Engine | None = None
     context_min: int | None = None

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import fields
 from functools import cached_property
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -235,30 +236,21 @@ class ModelSpec(Section):
 
     @cached_property
     def rules(self) -> ModelRules:
+        """The keys that the planner reads. Each is copied by name, unless it is derived here."""
         engine, device = None, self.device
         if self.memory:
             engine, device = readers_of("any")[0], "gpu" if self.memory.gpu else "cpu"
         elif self.engine != "auto":
             engine = Engine(self.engine)
-        return ModelRules(
-            engine=engine,
-            context_min=self.context.min,
-            context_max=self.context.max,
-            slots=self.slots,
-            kv_type=self.kv_type,
-            flash_attn=self.flash_attn,
-            ubatch=self.ubatch,
-            repack=self.repack,
-            prompt_cache_bytes=self.prompt_cache,
-            device="cpu" if self.gpu_layers == 0 else "gpu" if self.gpus else device,
-            gpu_layers=self.gpu_layers,
-            cpu_moe=self.cpu_moe,
-            gpus=self.gpus,
-            offload=self.offload,
-            min_gpu_share=self.min_gpu_share,
-            priority=self.priority,
-            pinned=self.pinned,
-        )
+        derived: dict[str, Any] = {
+            "engine": engine,
+            "context_min": self.context.min,
+            "context_max": self.context.max,
+            "prompt_cache_bytes": self.prompt_cache,
+            "device": "cpu" if self.gpu_layers == 0 else "gpu" if self.gpus else device,
+        }
+        copied = [field.name for field in fields(ModelRules) if field.name not in derived]
+        return ModelRules(**derived, **{key: getattr(self, key) for key in copied})
 
 
 class EngineSettings(Section):

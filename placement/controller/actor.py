@@ -50,14 +50,14 @@ from placement.protocol.questions import Answer, Questions, ReadModels, Subject
 from placement.protocol.reports import AT_REST, COMING, LOADING, NodeReport, Phase
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
-from placement.scheduler import vetting
-from placement.scheduler.autoscaling import ASK_EVERY_S, RELEASE_AFTER_S
-from placement.scheduler.inspecting import fit_request, unread
-from placement.scheduler.listing import ListedModel, listed
+from placement.scheduler import model_checks
+from placement.scheduler.fleet import ASK_EVERY_S, RELEASE_AFTER_S
+from placement.scheduler.inspection import models_to_reread
 from placement.scheduler.machine import TICK_S, Scheduler
 from placement.scheduler.model import ModelState
-from placement.scheduler.planning import plan_on
-from placement.scheduler.problems import review
+from placement.scheduler.model_checks import review_room
+from placement.scheduler.model_list import ListedModel, list_model
+from placement.scheduler.plan_search import fit_request, plan_on
 from placement.scheduler.status import status
 from placement.storage.home import roost_state
 from placement.storage.log_file import LogFile
@@ -312,9 +312,9 @@ class Controller:
         cluster = self._cluster
         cluster.now = time.monotonic()
         if not loaded_only:
-            review(cluster)
+            review_room(cluster)
         models = (model for model in cluster.models.values() if model.routes or not loaded_only)
-        return {model.name: listed(cluster, model) for model in models}
+        return {model.name: list_model(cluster, model) for model in models}
 
     async def describe(self, name: str, timeout_s: float) -> ListedModel | None:
         """Waits this long for a node to read the model, if none has."""
@@ -324,8 +324,8 @@ class Controller:
         if model is None:
             return None
         self._cluster.now = time.monotonic()
-        review(self._cluster, [model])
-        return listed(self._cluster, model)
+        review_room(self._cluster, [model])
+        return list_model(self._cluster, model)
 
     async def snapshot(self) -> Snapshot:
         self._cluster.now = time.monotonic()
@@ -367,20 +367,20 @@ class Controller:
     async def previous(self) -> Catalogue | None:
         return self._edition.previous
 
-    async def objection(self, catalogue: Catalogue, force: bool) -> vetting.Objection | None:
+    async def objection(self, catalogue: Catalogue, force: bool) -> model_checks.Objection | None:
         """Call before `apply`. With `force`, the nodes are not asked about the models."""
         before = self._edition.catalogue
-        if (restart := vetting.needs_restart(before, catalogue)) or force:
+        if (restart := model_checks.needs_restart(before, catalogue)) or force:
             return restart
-        if not (names := vetting.in_doubt(self._cluster, before, catalogue)):
+        if not (names := model_checks.models_to_check(self._cluster, before, catalogue)):
             return None
-        subject = ReadModels(catalogue, names, vetting.READING_S)
-        readings = await self.ask_nodes(subject, vetting.READING_S + 5)
+        subject = ReadModels(catalogue, names, model_checks.READING_S)
+        readings = await self.ask_nodes(subject, model_checks.READING_S + 5)
         # What fits none of today's nodes may fit one that the autoscaler adds.
         snapshot = None if self._cluster.can_grow else await self.snapshot()
         labels = {node: each.labels for node, each in self._cluster.descriptions.items()}
         return await asyncio.to_thread(
-            vetting.unservable, catalogue, names, readings, snapshot, labels
+            model_checks.unservable, catalogue, names, readings, snapshot, labels
         )
 
     async def ask_nodes(self, subject: Subject, timeout_s: float) -> dict[str, Any]:
@@ -528,7 +528,7 @@ class Controller:
 
     def _read_unread(self) -> None:
         """So that status knows each model's problem, and its end, without a request."""
-        for name in list(islice(unread(self._cluster), UNREAD_AT_ONCE)):
+        for name in list(islice(models_to_reread(self._cluster), UNREAD_AT_ONCE)):
             self._step(on.InspectionAsked(model=name))
 
     async def _tick_forever(self) -> None:

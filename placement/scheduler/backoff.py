@@ -10,7 +10,7 @@ from placement.protocol.failures import Cause
 from placement.protocol.reports import Ending, InstanceReport, Phase
 from placement.scheduler.commands import Denial
 from placement.scheduler.model import ModelState
-from placement.scheduler.planning import setup_of
+from placement.scheduler.plan_search import setup_of
 from placement.scheduler.state import SchedulerState
 from placement.storage.measurements import UNMEASURED
 

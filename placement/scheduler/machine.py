@@ -8,21 +8,19 @@ from math import inf
 from placement.config.catalogue import Catalogue
 from placement.protocol import orders
 from placement.protocol.reports import InstanceReport, NodeReport
-from placement.scheduler import autoscaling, draining, reconcile, scaling
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
+from placement.scheduler import fleet, reconcile
 from placement.scheduler.backoff import take_ending
-from placement.scheduler.inspecting import forgive, survey
+from placement.scheduler.inspection import forgive, survey
 from placement.scheduler.ledger import Ledger
-from placement.scheduler.model import ModelState, Wait, revision_of
-from placement.scheduler.planning import setup_of
-from placement.scheduler.serving import serve_waiters
-from placement.scheduler.splits import align_parts
-from placement.scheduler.starting_ahead import note_request, start_ahead
+from placement.scheduler.model import ModelState, Wait, Waiter, revision_of
+from placement.scheduler.plan_orders import align_parts
+from placement.scheduler.plan_search import setup_of
+from placement.scheduler.preload import note_request, start_ahead
 from placement.scheduler.state import SchedulerState
-from placement.scheduler.time_sharing import pressure
 from placement.scheduler.tuning import Tuning
-from placement.scheduler.waiters import Waiter
+from placement.scheduler.wait_queue import pressure, serve_waiters
 from placement.storage.measurements import UNMEASURED, Measurements
 
 TICK_S = 1.0
@@ -237,7 +235,7 @@ class Scheduler:
         cluster.nodes[event.node].inspected.add(model.name)
         model.files.take(event.node, event.result, cluster.now)
         if model.files.reading and cluster.now >= self.plan_from:
-            scaling.keep_floor(cluster, model)
+            reconcile.keep_floor(cluster, model)
         return {model.name}
 
     def _tick(self) -> None:
@@ -258,16 +256,16 @@ class Scheduler:
                 cluster.watch(node)
         unchecked, self._unchecked = sorted(self._unchecked & cluster.nodes.keys()), set()
         reconcile.remove_strays(cluster, [cluster.nodes[node] for node in unchecked])
-        moving = draining.move_models(cluster)
+        moving = fleet.move_models(cluster)
         for model in filter(reconcile.needs_tending, cluster.models.values()):
             if model.name not in moving:
                 reconcile.tend(cluster, model)
         if cluster.tuning.loads_ahead and not cluster.waiting:
-            scaling.load_ahead(cluster)
+            reconcile.load_ahead(cluster)
         if cluster.tuning.loads_ahead:
             start_ahead(cluster)
         if cluster.can_grow:
-            autoscaling.review_nodes(cluster)
+            fleet.review_nodes(cluster)
 
     def _align(self, models: list[ModelState]) -> None:
         # Until every node has had time to report, a part that is not known may still be there.

@@ -6,19 +6,18 @@ from typing import Any
 from fit.room import room_bytes
 from fit.snapshot import Pool
 from placement.protocol.reports import InstanceReport
-from placement.scheduler.draining import describe_node
 from placement.scheduler.ledger import Ledger
 from placement.scheduler.model import ModelState
-from placement.scheduler.problems import problem_of, review
+from placement.scheduler.model_checks import problem_of, review_room
 from placement.scheduler.state import SchedulerState
-from placement.scheduler.time_sharing import queue_rank
+from placement.scheduler.wait_queue import queue_rank
 
 STATE_ORDER = ("ready", "loading", "draining", "parked", "stopping", "unloaded")
 
 
 def status(cluster: SchedulerState, now: float) -> dict[str, Any]:
     cluster.now = now
-    review(cluster)
+    review_room(cluster)
     ledgers = [ledger for _, ledger in sorted(cluster.nodes.items())]
     return {
         "nodes": [_node(cluster, ledger) for ledger in ledgers],
@@ -65,7 +64,7 @@ def _node(cluster: SchedulerState, ledger: Ledger) -> dict[str, Any]:
 
     return {
         "name": ledger.name,
-        **describe_node(cluster, ledger.name),
+        **_node_facts(cluster, ledger.name),
         "cores": report.cores,
         "unified": report.unified,
         "ram": pool_json(report.ram),
@@ -124,4 +123,20 @@ def _model(cluster: SchedulerState, model: ModelState, now: float) -> dict[str, 
         "requests_per_minute": model.demand.per_s(now) * 60,
         "problem": problem_of(cluster, model),
         "warning": model.files.warning,
+    }
+
+
+def _node_facts(cluster: SchedulerState, node: str) -> dict[str, Any]:
+    """What status says of a node beside its memory."""
+    description = cluster.descriptions.get(node)
+    held = {i.placement.model for i in cluster.nodes[node].report.instances}
+    drained = node in cluster.drains
+    return {
+        "address": description and description.address,
+        "labels": dict(description.labels) if description else {},
+        "gpus_held_back": description and description.gpus_held_back,
+        "outdated": bool(description and description.outdated),
+        "boot": str(cluster.nodes[node].report.boot),
+        "drain": ("draining" if held else "drained") if drained else None,
+        "unmovable": {m: why for m, why in cluster.unmovable.items() if drained and m in held},
     }

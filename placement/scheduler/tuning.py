@@ -14,7 +14,7 @@ Planner = Callable[[Snapshot, FitRequest, FitPolicy], Plan | Refusal]
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tuning:
     plan: Planner = plan_fit
-    turn_per_swap: float = 0.25
+    slice_per_swap: float = 0.25
     """A busy model keeps its place for this many times what its return would cost."""
     patience: float = 1.0
     """Scales the pressure that waiters need before a busy model is drained for them."""

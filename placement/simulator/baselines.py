@@ -104,7 +104,7 @@ def _only(models: set[str]) -> Planner:
 def _run_by(planner: Planner, setting: Setting) -> Setting:
     tuning = Tuning(
         plan=planner,
-        turn_per_swap=0,
+        slice_per_swap=0,
         patience=0,
         by_arrival=True,
         loads_ahead=False,

@@ -12,7 +12,7 @@ from fit.request import FitPolicy, FitRequest
 from fit.room import room_bytes
 from fit.snapshot import RAM, NodeView, Pool, Resident, Snapshot
 from placement.scheduler.model import PoolId
-from placement.scheduler.placing import pools_of
+from placement.scheduler.plan_orders import pools_of
 
 Moves = dict[str, Tier | None]
 """By instance: the tier in which it is parked, or None if it is stopped."""

@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 
 from placement.config.catalogue import Catalogue, ModelSpec
-from placement.scheduler.listing import ListedModel
+from placement.scheduler.model_list import ListedModel
 from serve_apps.calls import ApiError
 from serve_apps.gateway.errors import json_response
 from serve_apps.gateway.inference import resolve

@@ -16,7 +16,7 @@ from placement.models.store.card import read_card
 from placement.models.store.records import ConfigReader, Inspection, ModelFiles
 from placement.protocol.orders import Start
 from placement.scheduler.events import ModelInspected
-from placement.scheduler.inspecting import SURVEYED_MODELS
+from placement.scheduler.inspection import SURVEYED_MODELS
 from placement.scheduler.model import revision_of
 from serve_apps.engines import check_settings, config_reader
 from serve_apps.engines.interface import EngineOrder, PartOrder, Wiring

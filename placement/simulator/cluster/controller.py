@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
-from placement.scheduler.demand import Demand
-from placement.scheduler.inspecting import SURVEYED_MODELS, SURVEYED_NODES
+from placement.scheduler.inspection import SURVEYED_MODELS, SURVEYED_NODES
 from placement.scheduler.machine import Scheduler
+from placement.scheduler.model import Demand
 from placement.scheduler.tuning import Tuning
 from placement.storage.measurements import Measurements
 

@@ -11,7 +11,7 @@ from placement.config.catalogue import Catalogue
 from placement.config.catalogue.loading import changes
 from placement.config.yaml_file import file_digest, load_record
 from placement.errors import InputError
-from placement.scheduler import vetting
+from placement.scheduler import model_checks
 from serve_apps.calls import ApiError
 from serve_apps.gateway.access import Endpoint, Permission
 from serve_apps.gateway.admin.operations import Operations
@@ -91,6 +91,6 @@ class Applying:
                         await asyncio.sleep(0.005)
             return json_response(changed)
         changed = changes(self._catalogue(), catalogue)
-        ending = {*changed["removed"], *vetting.restarted(self._catalogue(), catalogue)}
+        ending = {*changed["removed"], *model_checks.restarted(self._catalogue(), catalogue)}
         running = {instance["model"] for instance in (await self._ask("status"))["instances"]}
         return json_response(changed | {"stopped": sorted(ending & running)})

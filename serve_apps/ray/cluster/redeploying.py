@@ -7,7 +7,7 @@ import ray
 
 from placement.config.catalogue import Catalogue, load_catalogue
 from placement.errors import InputError, RoostError
-from placement.scheduler.vetting import needs_restart
+from placement.scheduler.model_checks import needs_restart
 from serve_apps.settings import RunSettings
 
 NODES_WAIT_S = 120.0

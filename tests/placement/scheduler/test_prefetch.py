@@ -3,7 +3,7 @@
 from placement.protocol import orders
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
-from placement.scheduler.serving import serve_waiters
+from placement.scheduler.wait_queue import serve_waiters
 from tests.placement.scheduler.rig import Rig, lean
 from tests.support.machines import only
 

@@ -15,8 +15,8 @@ from placement.protocol.failures import Cause, Failure
 from placement.protocol.reports import Ending, Phase
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
-from placement.scheduler.files import Files
-from placement.scheduler.inspecting import REREAD_S, unread
+from placement.scheduler.inspection import REREAD_S, models_to_reread
+from placement.scheduler.model import Files
 from tests.placement.scheduler.rig import Rig, lean
 from tests.support.checkpoints import write_checkpoint
 from tests.support.hypothetical import large
@@ -56,9 +56,9 @@ def test_status_names_a_node_whose_copy_differs_until_it_is_mended():
     rig.join("b")
     assert "not started on b, whose copy differs from that on a" in rig.model("m")["warning"]
     assert rig.model("m")["problem"] is None
-    assert not list(unread(rig.cluster))
+    assert not list(models_to_reread(rig.cluster))
     rig.tick(REREAD_S)
-    assert list(unread(rig.cluster)) == ["m"]
+    assert list(models_to_reread(rig.cluster)) == ["m"]
     rig.step(on.InspectionAsked(model="m"))
     assert rig.cluster.models["m"].files.asked_at.keys() == {"a", "b"}
     del rig.readings["b"]

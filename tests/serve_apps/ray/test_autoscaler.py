@@ -19,7 +19,7 @@ ENVIRONMENT = {
     "RAY_OVERRIDE_NODE_ID_FOR_TESTING": fake.FAKE_HEAD_NODE_ID,
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
 }
-IMPATIENT = "from placement.scheduler import growth; growth.RELEASE_AFTER_S = 15.0"
+IMPATIENT = "from placement.scheduler import fleet; fleet.RELEASE_AFTER_S = 15.0"
 
 
 @pytest.mark.optin

@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from aiohttp import web
 
-from placement.scheduler.listing import ListedModel
+from placement.scheduler.model_list import ListedModel
 from serve_apps.calls import ApiError
 from serve_apps.gateway.admin.operations import small_body
 from serve_apps.gateway.dialects.ollama.replies import timestamp

@@ -9,7 +9,7 @@ from fit.snapshot import RAM
 from placement.models.store.records import ModelCard
 from placement.protocol.reports import Phase
 from placement.scheduler.model import ModelState
-from placement.scheduler.problems import problem_of
+from placement.scheduler.model_checks import problem_of
 from placement.scheduler.reconcile import idle_time_left_s
 from placement.scheduler.state import SchedulerState
 from placement.scheduler.status import state_of
@@ -47,7 +47,7 @@ class ListedModel(NamedTuple):
         return self._replace(state="unavailable", problem=f"lora: {fault}") if fault else self
 
 
-def listed(cluster: SchedulerState, model: ModelState) -> ListedModel:
+def list_model(cluster: SchedulerState, model: ModelState) -> ListedModel:
     problem, reading = problem_of(cluster, model), model.files.reading
     state = state_of(model)
     state = "unavailable" if problem and state == "unloaded" else state

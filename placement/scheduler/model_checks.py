@@ -1,16 +1,71 @@
-"""Whether the nodes could serve the models of a catalogue that has not been applied yet."""
+"""Why a model cannot be served as things stand. Derived when asked, so it ends with its cause."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from heapq import nsmallest
 
 from fit import FitRequest, Refusal, Snapshot, describe, plan_fit
+from fit.room import room_bytes
 from placement.config.catalogue import Catalogue
 from placement.models.store.records import Inspection
-from placement.scheduler.eligibility import unmatched
-from placement.scheduler.files import Files
-from placement.scheduler.model import revision_of
-from placement.scheduler.problems import problem_of
+from placement.scheduler.ledger import NEWS_BYTES
+from placement.scheduler.model import Files, ModelState, revision_of
+from placement.scheduler.plan_search import fit_request, plan_on, unmatched
 from placement.scheduler.state import SchedulerState
+
+PLANNED_NODES = 256
+"""Bounds one review, as its plans times the cluster's nodes. The stalest models go first."""
+
+
+def problem_of(cluster: SchedulerState, model: ModelState) -> str | None:
+    """A lack of room is as of the last `review`."""
+    if not model.routes:
+        if model.files.error:
+            return model.files.error
+        if model.failure and cluster.now < model.failure_until:
+            return model.failure
+    return None if _placed(model) else model.verdict.refusal
+
+
+def review_room(cluster: SchedulerState, among: Iterable[ModelState] | None = None) -> None:
+    """Plan, without acting, for the models whose room may have changed."""
+    if not cluster.nodes or cluster.unadopted:
+        return
+    room = _lasting_room(cluster)
+    stale = (
+        model
+        for model in among or cluster.models.values()
+        if model.files.reading and not _placed(model)
+        if model.verdict.basis != (room, model.spec, model.files.version)
+    )
+    count = max(1, PLANNED_NODES // len(cluster.nodes))
+    for model in nsmallest(count, stale, key=lambda model: model.verdict.at):
+        request = fit_request(cluster, model, runners_up=0)
+        assert request
+        outcome = plan_on(cluster, model, request, cluster.snapshot())
+        lasting = isinstance(outcome, Refusal) and not outcome.transient
+        model.verdict.refusal = describe(outcome) if lasting else None
+        model.verdict.basis, model.verdict.at = (room, model.spec, model.files.version), cluster.now
+
+
+def _placed(model: ModelState) -> bool:
+    return len(model.serving()) >= max(model.spec.floor, 1)
+
+
+def _lasting_room(cluster: SchedulerState) -> Hashable:
+    """Changes with the instances, and roughly with the room that other programs leave them."""
+    found: list[Hashable] = [cluster.policy.fit, frozenset(cluster.drains)]
+    for node in cluster.snapshot().nodes:
+        found += [node.name, *((r.id, r.parked, r.pinned, r.priority) for r in node.residents)]
+        for pool in (node.ram, *node.gpus):
+            held = ((r.claims.get(pool.key, 0), r.seen.get(pool.key, 0)) for r in node.residents)
+            room = room_bytes(pool, held, cluster.policy.fit)
+            found.append(room and room // NEWS_BYTES)
+    return hash(tuple(found))
+
+
+# JOINED from vetting.py:
+# Whether the nodes could serve the models of a catalogue that has not been applied yet.
 
 READING_S = 30.0
 """What each node gets for the headers of the models in doubt."""
@@ -39,7 +94,9 @@ def needs_restart(before: Catalogue, after: Catalogue) -> Objection | None:
     return None
 
 
-def in_doubt(cluster: SchedulerState, before: Catalogue, after: Catalogue) -> tuple[str, ...]:
+def models_to_check(
+    cluster: SchedulerState, before: Catalogue, after: Catalogue
+) -> tuple[str, ...]:
     """The models to check. One that is broken already, and left as it is, blocks no change."""
     names = restarted(before, after)
     if after.policy.fit != before.policy.fit:

@@ -3,37 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fit.engines import DESCRIPTIONS
 from fit.explain import describe
-from fit.plan import Placement, Plan, Refusal, Victim
-from fit.request import FitRequest
-from fit.snapshot import RAM, Snapshot
+from fit.plan import Placement, Plan, Victim
+from fit.snapshot import RAM
 from placement.protocol import orders
-from placement.protocol.reports import GOING, InstanceReport
-from placement.scheduler.inspecting import missing_files
+from placement.protocol.reports import GOING, STOPPED, InstanceReport, Phase
+from placement.scheduler.inspection import missing_files
 from placement.scheduler.model import ModelState, PoolId
-from placement.scheduler.planning import plan_on
-from placement.scheduler.shortlist import shortlist
 from placement.scheduler.state import SchedulerState
 
 FREE_ATTEMPTS = 3
 WAKE_LEAD_S = 0.5
 """A wake is ordered this long before its GPU is expected to be free for it."""
-
-
-def find_plan(
-    cluster: SchedulerState, model: ModelState, request: FitRequest
-) -> tuple[Plan | Refusal, Snapshot]:
-    """Waiters are refused only once every node has been considered."""
-    few = shortlist(cluster, model)
-    snapshot = cluster.snapshot(few)
-    outcome = plan_on(cluster, model, request, snapshot)
-    final = isinstance(outcome, Refusal) and not outcome.transient
-    if few is not None and final and (model.waiters or len(model.parts) < model.spec.floor):
-        snapshot = cluster.snapshot()
-        outcome = plan_on(cluster, model, request, snapshot)
-    if isinstance(outcome, Plan):
-        model.start_s = cluster.start_s = outcome.placement.start_s
-    return outcome, snapshot
 
 
 def carry_out(cluster: SchedulerState, model: ModelState, plan: Plan, why: str) -> str | None:
@@ -136,3 +118,35 @@ def clearing_s(cluster: SchedulerState, plan: Plan) -> float:
     """How long its victims will take to drain and park."""
     times = (p.drain_s + v.park * p.placement.park_s for v, p in victim_parts(cluster, plan))
     return max(times, default=0.0)
+
+
+# JOINED from splits.py:
+# Keeps the parts of an instance that is split across nodes in step: all run, or none does.
+
+
+def align_parts(cluster: SchedulerState, model: ModelState) -> None:
+    for id, parts in list(model.parts.items()):
+        planned = [part.node for part in next(iter(parts.values())).placement.parts]
+        if len(planned) == 1:
+            continue
+        living = {node: part for node, part in parts.items() if part.phase not in STOPPED}
+        if len(living) < len(planned):
+            if any(part.phase not in GOING for part in living.values()):
+                cluster.note(model.name, f"Stopping {model.name}: one of its parts was lost.")
+            for node in living:
+                cluster.order(node, orders.Halt(instance=id))
+            continue
+        first, *later = (parts[node] for node in planned)
+        if first.phase not in GOING and any(part.phase in GOING for part in later):
+            cluster.stop(first, "one of its parts has to go")
+        elif first.phase is Phase.START_QUEUED and all(map(_reachable, later)):
+            proceed = orders.Proceed(instance=id, peers=tuple(part.address for part in later))
+            if proceed not in (order.action for order in cluster.nodes[planned[0]].pending):
+                cluster.order(planned[0], proceed)
+
+
+def _reachable(part: InstanceReport) -> bool:
+    """Ranks meet while they load. Any other later part must already listen."""
+    if DESCRIPTIONS[part.placement.launch.engine].ranks and part.phase is Phase.STARTING:
+        return part.pid is not None
+    return part.phase is Phase.READY

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
 
 from fit.engines import DESCRIPTIONS
 from fit.launch import Engine
 from fit.plan import Placement
-from fit.request import FitRequest
 from placement.protocol import orders
 from placement.scheduler.model import ModelState
-from placement.scheduler.pools import others_bytes
 from placement.scheduler.state import SchedulerState
 
 SURVEYED_NODES = 8
@@ -40,7 +37,7 @@ def forgive(cluster: SchedulerState, model: ModelState) -> None:
         files.forget(files.failures)
 
 
-def unread(cluster: SchedulerState) -> Iterator[str]:
+def models_to_reread(cluster: SchedulerState) -> Iterator[str]:
     """The models that no node has read, or that have a bad copy, once it is time to ask again."""
     for model in cluster.models.values():
         files = model.files
@@ -49,27 +46,6 @@ def unread(cluster: SchedulerState) -> Iterator[str]:
         tried_at = max(tried_at, files.answered_at) if files.warning else tried_at
         if (files.warning or not files.reading) and cluster.now >= tried_at + pause_s:
             yield model.name
-
-
-def fit_request(cluster: SchedulerState, model: ModelState, **changes: Any) -> FitRequest | None:
-    """None while no node has been able to read the model. `plan_on` adds the measurements."""
-    files = model.files
-    if (reading := files.reading) is None:
-        return None
-    having = frozenset(n for n, a in files.answers.items() if not isinstance(a, str) and a.on_disk)
-    local = not model.spec.source.startswith("hf://")
-    return FitRequest(
-        model=model.name,
-        shapes=reading.shapes,
-        rules=model.spec.rules,
-        requests_per_s=model.demand.per_s(cluster.now),
-        nodes=frozenset(cluster.nodes.keys() - files.barred) if files.barred else None,
-        on_disk=None if local else having,
-        measured=dict(model.raised),
-        others_bytes=others_bytes(cluster, model),
-        pool_is_short=cluster.now < model.pool_short_until,
-        **changes,
-    )
 
 
 def missing_files(cluster: SchedulerState, model: ModelState, placement: Placement) -> str | None:

@@ -11,10 +11,10 @@ from fit.plan import Plan, Victim
 from fit.snapshot import RAM
 from placement.protocol import orders
 from placement.protocol.reports import AT_REST, COMING, TO_PARK, Phase
-from placement.scheduler.inspecting import fit_request
 from placement.scheduler.ledger import Ledger
 from placement.scheduler.model import ModelState
-from placement.scheduler.placing import carry_out, find_plan
+from placement.scheduler.plan_orders import carry_out
+from placement.scheduler.plan_search import find_plan, fit_request
 from placement.scheduler.state import SchedulerState
 
 IDLE_S = 5.0

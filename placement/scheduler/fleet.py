@@ -1,16 +1,64 @@
-"""Emptying a drained node: a model is started elsewhere first, and only then stopped here."""
-
-from typing import Any
+"""Asking for nodes when demand lacks room, and letting empty ones go."""
 
 from fit.explain import describe
-from fit.plan import Plan
+from fit.plan import Plan, Refusal
+from fit.snapshot import Snapshot
 from placement.protocol.reports import COMING, InstanceReport, Phase
+from placement.scheduler.commands import AskForNode, ReleaseNode
 from placement.scheduler.events import Drain
-from placement.scheduler.inspecting import fit_request, survey
+from placement.scheduler.inspection import survey
 from placement.scheduler.model import ModelState
-from placement.scheduler.placing import carry_out, find_plan
-from placement.scheduler.splits import align_parts
+from placement.scheduler.plan_orders import align_parts, carry_out
+from placement.scheduler.plan_search import find_plan, fit_request
 from placement.scheduler.state import SchedulerState
+
+ASK_EVERY_S = 4.0
+CROWDED_AFTER_S = 10.0
+"""A model that other models have kept waiting this long lacks room, though its turn will come."""
+RELEASE_AFTER_S = 300.0
+NEW_NODE = "a new node"
+
+
+def new_node_helps(refusal: Refusal, snapshot: Snapshot) -> bool:
+    """A model too large for every node is refused, unless the GPU nodes are all yet to come."""
+    if refusal.obstacle:
+        return refusal.obstacle == "no_gpu"
+    if refusal.kind == "never":
+        return not any(node.gpus for node in snapshot.nodes)
+    return refusal.kind == "blocked"
+
+
+def ask_for_node(cluster: SchedulerState, model: ModelState, need_bytes: int = 0) -> None:
+    reading = model.files.reading
+    if reading is None or cluster.now - model.asked_at < ASK_EVERY_S:
+        return
+    model.asked_at = cluster.now
+    weight_bytes = min((shape.weight_bytes for shape in reading.shapes.values()), default=0)
+    device = model.spec.device
+    gpus = any(ledger.report.gpus for ledger in cluster.nodes.values())
+    cluster.out.append(
+        AskForNode(
+            model=model.name,
+            gpu=device == "gpu" or (gpus and device != "cpu"),
+            need_bytes=max(need_bytes, weight_bytes),
+        )
+    )
+
+
+def review_nodes(cluster: SchedulerState) -> None:
+    for model in cluster.waiting.values():
+        if model.wait.nodes and cluster.now - model.waiters.since > CROWDED_AFTER_S:
+            ask_for_node(cluster, model)
+    for ledger in cluster.nodes.values():
+        if ledger.instances or cluster.waiting:
+            ledger.used_at = cluster.now
+        elif cluster.now - ledger.used_at >= RELEASE_AFTER_S:
+            ledger.used_at = cluster.now
+            cluster.out.append(ReleaseNode(node=ledger.name))
+
+
+# JOINED from draining.py:
+# Emptying a drained node: a model is started elsewhere first, and only then stopped here.
 
 RETRY_S = 2.0
 IN_USE_S = 60.0
@@ -34,22 +82,6 @@ def move_models(cluster: SchedulerState) -> set[str]:
                 _move(cluster, model, instance)
         align_parts(cluster, model)
     return moving
-
-
-def describe_node(cluster: SchedulerState, node: str) -> dict[str, Any]:
-    """What status says of a node beside its memory."""
-    description = cluster.descriptions.get(node)
-    held = {i.placement.model for i in cluster.nodes[node].report.instances}
-    drained = node in cluster.drains
-    return {
-        "address": description and description.address,
-        "labels": dict(description.labels) if description else {},
-        "gpus_held_back": description and description.gpus_held_back,
-        "outdated": bool(description and description.outdated),
-        "boot": str(cluster.nodes[node].report.boot),
-        "drain": ("draining" if held else "drained") if drained else None,
-        "unmovable": {m: why for m, why in cluster.unmovable.items() if drained and m in held},
-    }
 
 
 def _drains_of(cluster: SchedulerState, instance: InstanceReport) -> set[Drain]:

@@ -38,7 +38,7 @@ def socket_folder() -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def mend_folder(folder: Path) -> str | None:
+def restore_folder(folder: Path) -> str | None:
     """Make it again, if a cleaner of /tmp has taken it. Returns why it cannot be used, if so."""
     try:
         folder.mkdir(0o700, exist_ok=True)

@@ -34,7 +34,7 @@ Endpoint = tuple[str, str, Permission, Handler]
 
 
 @dataclass(slots=True)
-class Visit:
+class RequestInfo:
     """What is known of a request so far, for the line that is logged if it is turned away."""
 
     key: str = ""
@@ -44,7 +44,7 @@ class Visit:
     """It got as far as an `Outcome`, from which its line is made instead."""
 
 
-VISIT = web.RequestKey("visit", Visit)
+REQUEST_INFO = web.RequestKey("visit", RequestInfo)
 
 
 @dataclass(slots=True, kw_only=True)

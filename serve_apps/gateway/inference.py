@@ -17,7 +17,7 @@ from placement.scheduler.commands import Route
 from serve_apps.apis import APIS, COUNT_TOKENS, MESSAGES
 from serve_apps.calls import ApiError, Call, Waits
 from serve_apps.engines.lora import VARIANT
-from serve_apps.gateway.access import VISIT
+from serve_apps.gateway.access import REQUEST_INFO
 from serve_apps.gateway.batches import answer_in_batches, is_batched
 from serve_apps.gateway.dialects.anthropic import plain_blocks
 from serve_apps.gateway.dialects.openai import Mend, mends_for, plain_tools, renamed
@@ -95,7 +95,7 @@ class Inference:
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         arrived_at = time.monotonic()
-        async with self.bodies.read(request, request[VISIT].key) as body:
+        async with self.bodies.read(request, request[REQUEST_INFO].key) as body:
             catalogue, asked = self._catalogue(), decode_request(request.path, body)
             with naming_model(request, catalogue, asked.get("model")):
                 job = job_for(request.path, body, asked, catalogue)
@@ -105,7 +105,7 @@ class Inference:
         self, request: web.Request, job: CheckedRequest, catalogue: Catalogue, arrived_at: float
     ) -> web.StreamResponse:
         """Answer `request` with the reply to `job`, which may be a translation of it."""
-        call, visit = job.call, request[VISIT]
+        call, visit = job.call, request[REQUEST_INFO]
         outcome = RequestOutcome(call.model, call.path, arrived_at, call.request, key=visit.key)
         visit.recorded = True
         stream = Stream(request, job.stream_type, job.headers, catalogue.policy.stall_timeout / 2)
@@ -178,7 +178,7 @@ def naming_model(request: web.Request, catalogue: Catalogue, name: object) -> It
         yield
     except ApiError:
         if isinstance(name, str):
-            request[VISIT].model = catalogue.resolve(name) or catalogue.resolve_profile(name)
+            request[REQUEST_INFO].model = catalogue.resolve(name) or catalogue.resolve_profile(name)
         raise
 
 

@@ -7,23 +7,17 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from fit.units import format_size
-from serve_apps.apis import APIS
 from serve_apps.calls import ApiError
 from serve_apps.gateway.access import (
-    VISIT,
+    REQUEST_INFO,
     Endpoint,
     Handler,
     Keys,
     Permission,
-    Visit,
+    RequestInfo,
     welcome_pages,
 )
-from serve_apps.gateway.admin.operations import Operations
-from serve_apps.gateway.dialects.ollama.inference import KINDS, OllamaInference
-from serve_apps.gateway.dialects.ollama.listing import OllamaListing
 from serve_apps.gateway.errors import error_response, internal_error
-from serve_apps.gateway.inference import Inference
-from serve_apps.gateway.models import Models
 from serve_apps.gateway.requests.bodies import MAX_BODY_BYTES
 
 MAX_HEADERS = 128
@@ -31,39 +25,11 @@ MAX_HEADER_BYTES = 8190
 BACKLOG = 2048
 
 Origins = Callable[[], Collection[str]]
-Refused = Callable[[Visit, str, str], None]
+Refused = Callable[[RequestInfo, str, str], None]
 """Takes the route and the error's code of an inference request that was turned away."""
 
 # The server's own messages quote malformed requests, which may hold a prompt.
 silent = logging.Logger("silent", logging.CRITICAL + 1)
-
-
-def endpoints(inference: Inference, operations: Operations) -> list[Endpoint]:
-    models = Models(operations.catalogue, operations.ask)
-    ollama = OllamaInference(operations.catalogue, inference, models, operations.router)
-    ollama_lists = OllamaListing(models)
-    return [
-        *(("POST", path, Permission.USE, inference.handle) for path in APIS),
-        *((method, "/health", Permission.NOTHING, operations.health) for method in ("GET", "HEAD")),
-        *(
-            (method, "/health/live", Permission.NOTHING, operations.live)
-            for method in ("GET", "HEAD")
-        ),
-        ("GET", "/v1/models", Permission.USE, models.serve_all),
-        ("GET", "/v1/models/{name:.+}", Permission.USE, models.serve_one),
-        *(("POST", path, Permission.USE, ollama.handle) for path in KINDS),
-        *(
-            (method, path, Permission.USE, handler)
-            for method, path, handler in ollama_lists.routes()
-        ),
-        # Ollama's command line asks this before anything else.
-        ("HEAD", "/", Permission.NOTHING, operations.live),
-        ("GET", "/roost/status", Permission.USE, operations.status),
-        ("POST", "/roost/plan", Permission.USE, operations.plan),
-        ("POST", "/roost/load", Permission.OPERATE, operations.load),
-        ("POST", "/roost/unload", Permission.OPERATE, operations.unload),
-        ("POST", "/roost/down", Permission.OPERATE, operations.down),
-    ]
 
 
 async def listen(
@@ -98,7 +64,7 @@ def _guarded(
     handler: Handler, keys: Keys, need: Permission, origins: Origins, refused: Refused | None
 ) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
-        visit = request[VISIT] = Visit()
+        visit = request[REQUEST_INFO] = RequestInfo()
         try:
             visit.key = keys.check(request, need, origins())
             if (request.content_length or 0) > MAX_BODY_BYTES:

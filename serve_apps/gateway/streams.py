@@ -8,7 +8,7 @@ from functools import cached_property
 from aiohttp import web
 
 from serve_apps.calls import ApiError
-from serve_apps.gateway.relay import relay
+from serve_apps.gateway.errors import internal_error
 
 PING_EVERY_S = 25.0
 """Proxies commonly give up on a reply that is silent for 30 or 60 s. The first ping commits the
@@ -87,3 +87,38 @@ class Stream:
             while True:
                 await self._response.write(ping())
                 await asyncio.sleep(PING_EVERY_S)
+
+
+# JOINED from relay.py:
+# Passing a stream on, to a client or to another node's gateway.
+
+
+async def relay(
+    request: web.BaseRequest,
+    response: web.StreamResponse,
+    head: bytes,
+    read: Callable[[], Awaitable[bytes]],
+    last_words: Callable[[ApiError], bytes],
+    write_timeout_s: float,
+) -> None:
+    """Reads on only as the client does, so a slow one holds back its engine and fills no memory.
+
+    `head` may be empty. If `read` fails, the stream ends with `last_words`.
+    """
+    chunk, last = head, b""
+    try:
+        await response.prepare(request)
+        while True:
+            async with asyncio.timeout(write_timeout_s):
+                await response.write(chunk)
+            try:
+                if not (chunk := await read()):
+                    break
+            except Exception as error:
+                last = last_words(error if isinstance(error, ApiError) else internal_error(error))
+                break
+        async with asyncio.timeout(write_timeout_s):
+            await response.write_eof(last)
+    except (TimeoutError, ConnectionError):
+        if request.transport:
+            request.transport.abort()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from serve_apps.apis import APIS
 from serve_apps.gateway.inference import RequestOutcome
 from serve_apps.observability import tokens
-from serve_apps.runner.events import Events
+from serve_apps.runner.engine_replies import EventStream
 
 DELAY_S = 0.25
 BATCH = 32
@@ -120,6 +120,6 @@ def _engine_times(
 
 def _had_it_all(outcome: RequestOutcome) -> bool:
     """Clients hang up at a stream's last event, which can be before the engine has closed it."""
-    events = Events(outcome.path)
+    events = EventStream(outcome.path)
     events.feed(outcome.tail)
     return events.finished

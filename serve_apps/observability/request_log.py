@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from placement.storage.home import roost_home
 from placement.storage.log_file import LogFile
-from serve_apps.gateway.access import Visit
+from serve_apps.gateway.access import RequestInfo
 from serve_apps.observability.recorder import PHASES, RequestRecord
 
 
@@ -35,7 +35,7 @@ class RequestLog:
                     **{name: None if s is None else f"{s:.2f}s" for name, s in times},
                 )
 
-    def refused(self, visit: Visit, route: str, code: str) -> None:
+    def refused(self, visit: RequestInfo, route: str, code: str) -> None:
         """For a request that was turned away before it could wait for anything."""
         self._write("refused", key=visit.key, model=visit.model, outcome=code, route=route)
 

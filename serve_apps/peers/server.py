@@ -13,10 +13,10 @@ from placement.scheduler.commands import Route
 from serve_apps.apis import APIS
 from serve_apps.calls import ApiError, Call, Missed, Reply, Runners, Waits, read_head
 from serve_apps.gateway.errors import internal_error
-from serve_apps.gateway.relay import relay
 from serve_apps.gateway.requests.bodies import MAX_BODY_BYTES, Bodies, decode_request
 from serve_apps.gateway.requests.lengths import refuse_too_long
 from serve_apps.gateway.server import BACKLOG, silent
+from serve_apps.gateway.streams import relay
 from serve_apps.peers import wire
 
 

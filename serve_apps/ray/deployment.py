@@ -35,14 +35,14 @@ from placement.scheduler.events import NodeLeft
 from placement.storage.home import roost_home
 from placement.storage.log_file import LogFile
 from serve_apps.calls import Runners
-from serve_apps.gateway.admin.applying import Applying
-from serve_apps.gateway.admin.keys import KeyCopy, key_routes
-from serve_apps.gateway.admin.operations import Draining, Operations, log_endpoints
+from serve_apps.gateway.admin.keys import KeyCopy
+from serve_apps.gateway.admin.operations import Operations
 from serve_apps.gateway.dispatch import Dispatcher
+from serve_apps.gateway.endpoints import endpoints
 from serve_apps.gateway.inference import Inference
 from serve_apps.gateway.routing import Router
-from serve_apps.gateway.server import endpoints, listen
-from serve_apps.observability import watch
+from serve_apps.gateway.server import listen
+from serve_apps.observability import Observability
 from serve_apps.observability.recorder import Recorder
 from serve_apps.observability.request_log import RequestLog, log_path
 from serve_apps.peers.client import PeerClient
@@ -53,9 +53,8 @@ from serve_apps.ray.controller_client import ControllerClient
 from serve_apps.ray.embedded import IDLE_ROUND_S, pace_serve
 from serve_apps.ray.health import RunnerHealth
 from serve_apps.ray.node_registry import RayNode
-from serve_apps.runner.agent import Agent
-from serve_apps.runner.answers import Answers
-from serve_apps.runner.network import SplitNetwork
+from serve_apps.runner.node_runner import NodeRunner
+from serve_apps.runner.split_network import SplitNetwork
 from serve_apps.settings import NodeSettings, RunSettings
 from serve_apps.sockets import socket_folder
 from serve_apps.tasks import Tasks
@@ -106,7 +105,7 @@ class NodeService:
         membership.introduce()
         addresses: dict[str, Address] = {}
         sockets = undo.enter_context(socket_folder())
-        self._agent = agent = Agent(
+        self._agent = agent = NodeRunner(
             name,
             self.catalogue(),
             link.send,
@@ -116,7 +115,6 @@ class NodeService:
             run_dir=sockets,
             log_dir=roost_home() / "logs",
         )
-        self._answers = Answers(agent.node, roost_home() / "logs", link.send, tasks)
         self._router = router = Router(
             name, time.time_ns(), link.send, agent.report, self.catalogue, link.silent_s
         )
@@ -150,15 +148,12 @@ class NodeService:
 
         self._vitals = vitals = RunnerHealth(link, agent, tasks, sockets)
         stop = partial(_stop_roost, settings.owner)
-        operations = Operations(self.catalogue, router, controller, brief, vitals.trouble, stop)
-        routes = [*endpoints(inference, operations), *watch(recorder, operations, name, undo)]
-        routes += Applying(operations, settings.started_from).endpoints()
-        routes += log_endpoints(operations) + key_routes(operations)
-        self._draining = Draining(operations, settings.embedded)
-        routes += self._draining.endpoints()
+        self._operations = operations = Operations(
+            self.catalogue, router, controller, brief, vitals.trouble, stop, settings
+        )
         opening = partial(
             listen,
-            routes,
+            endpoints(inference, operations, Observability(recorder, operations, name, undo)),
             settings.keys,
             settings.host,
             settings.port,
@@ -234,9 +229,9 @@ class NodeService:
                 self._edition = letter
                 self._agent.adopt(letter.catalogue)
         elif isinstance(letter, Question):
-            self._answers.take(letter)
+            self._agent.answer(letter)
         elif isinstance(letter, DrainState):
-            self._draining.drained = letter.drained
+            self._operations.drained = letter.drained
             if letter.leave and not self._leaving:
                 self._leaving = asyncio.create_task(self._leave())
         elif isinstance(letter, Peer):
@@ -246,7 +241,7 @@ class NodeService:
             self._router.deliver(letter)
 
     async def _reattached(self) -> None:
-        self._draining.drained = False  # Unless the new line's first letter says otherwise.
+        self._operations.drained = False  # Unless the new line's first letter says otherwise.
         self._membership.introduce()
         await self._agent.introduce()
         self._router.introduce()

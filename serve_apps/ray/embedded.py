@@ -19,7 +19,7 @@ from fit.units import MiB
 from placement.storage.home import roost_home
 from serve_apps.engines.process.guard import Guard
 from serve_apps.ray.processes import RayProcesses
-from serve_apps.sockets import mend_folder, socket_folder
+from serve_apps.sockets import restore_folder, socket_folder
 
 QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -89,7 +89,7 @@ class EmbeddedRay:
         """What only a new start mends."""
         if lost := self.processes.lost():
             return f"Ray's {lost} has died"
-        if fault := mend_folder(self.link.parent):
+        if fault := restore_folder(self.link.parent):
             return fault
         with suppress(OSError):  # It is there already, as a rule.
             self.link.symlink_to(self.logs)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from serve_apps.calls import ApiError
 from serve_apps.ray.controller_client import ControllerClient
-from serve_apps.runner.agent import Agent
-from serve_apps.sockets import mend_folder
+from serve_apps.runner.node_runner import NodeRunner
+from serve_apps.sockets import restore_folder
 from serve_apps.tasks import Tasks
 
 CHECK_S = 1.0
@@ -17,7 +17,9 @@ SILENCE_S = 8.0
 
 
 class RunnerHealth:
-    def __init__(self, link: ControllerClient, agent: Agent, tasks: Tasks, sockets: Path) -> None:
+    def __init__(
+        self, link: ControllerClient, agent: NodeRunner, tasks: Tasks, sockets: Path
+    ) -> None:
         self._link = link
         self._agent = agent
         self._tasks = tasks
@@ -28,7 +30,7 @@ class RunnerHealth:
         """What only a new runner mends."""
         if os.getppid() != self._raylet:
             return "Ray has stopped on this node"
-        return self._tasks.fault or self._agent.fault or mend_folder(self._sockets)
+        return self._tasks.fault or self._agent.fault or restore_folder(self._sockets)
 
     def trouble(self) -> ApiError | None:
         """Why no model could be loaded now."""

@@ -1,6 +1,7 @@
 """A node's view of the catalogue: which models it can read, and their files."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,16 +16,19 @@ from placement.models import store
 from placement.models.store.card import read_card
 from placement.models.store.records import ConfigReader, Inspection, ModelFiles
 from placement.protocol.orders import Start
+from placement.protocol.questions import ReadModels
 from placement.scheduler.events import ModelInspected
 from placement.scheduler.inspection import SURVEYED_MODELS
 from placement.scheduler.model import revision_of
 from serve_apps.engines import check_settings, config_reader
 from serve_apps.engines.interface import EngineOrder, PartOrder, Wiring
 from serve_apps.engines.registry import verify_binary
-from serve_apps.runner.file_watch import FileWatch
-from serve_apps.runner.network import needs_files
+from serve_apps.runner.engine_handle import FileWatch
+from serve_apps.runner.split_network import needs_files
 
 FETCHES = 4
+PREVIEW_READERS = 2
+"""Previews read headers in the event loop's thread pool, and must leave threads for starts."""
 
 
 class ModelLibrary:
@@ -155,3 +159,20 @@ class ModelLibrary:
         missing = f"it is not installed on {self._node}; `roost doctor` says how to get it"
         reasons = (f"{engine}: {unusable.get(engine, missing).rstrip('.')}." for engine in wanted)
         return f"No engine can run {name}. {' '.join(reasons)}"
+
+
+async def preview(
+    node: str, engines: Collection[Engine], asked: ReadModels
+) -> dict[str, Inspection | str]:
+    """Read the models of a catalogue that is not yet applied, without telling the scheduler."""
+    found: list[ModelInspected] = []
+    library, names = ModelLibrary(node, asked.catalogue, engines, found.append), iter(asked.names)
+
+    async def read() -> None:
+        for name in names:
+            await library.inspect(name)
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(asked.within_s):
+            await asyncio.gather(*(read() for _ in range(PREVIEW_READERS)))
+    return {each.model: each.result for each in found}

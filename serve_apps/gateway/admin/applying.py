@@ -13,47 +13,25 @@ from placement.config.yaml_file import file_digest, load_record
 from placement.errors import InputError
 from placement.scheduler import model_checks
 from serve_apps.calls import ApiError
-from serve_apps.gateway.access import Endpoint, Permission
 from serve_apps.gateway.admin.operations import Operations
 from serve_apps.gateway.errors import json_response
 from serve_apps.gateway.requests.bodies import decode_object
-from serve_apps.settings import StartedFrom
 
 ARRIVAL_S = 10.0
 """How long an answer waits for this gateway to get the catalogue that it has applied."""
 
 
 class Applying:
-    def __init__(self, operations: Operations, started_from: StartedFrom) -> None:
+    def __init__(self, operations: Operations) -> None:
         self._ask = operations.ask
         self._catalogue = operations.catalogue
-        self._started_from = started_from
+        self._started_from = operations.settings.started_from
 
-    def endpoints(self) -> list[Endpoint]:
-        """A dry run has a route of its own, so that no slip in a parameter can make it real."""
-        return [
-            ("GET", "/roost/file", Permission.OPERATE, self._file),
-            ("POST", "/roost/apply", Permission.CONFIGURE, self._apply),
-            (
-                "POST",
-                "/roost/apply/dry-run",
-                Permission.CONFIGURE,
-                partial(self._apply, dry_run=True),
-            ),
-            ("POST", "/roost/undo", Permission.CONFIGURE, self._undo),
-            (
-                "POST",
-                "/roost/undo/dry-run",
-                Permission.CONFIGURE,
-                partial(self._undo, dry_run=True),
-            ),
-        ]
-
-    async def _file(self, _: web.Request) -> web.Response:
+    async def file(self, _: web.Request) -> web.Response:
         file = self._started_from.file
         return json_response({"file": str(file) if file else None})
 
-    async def _apply(self, request: web.Request, dry_run: bool = False) -> web.Response:
+    async def apply(self, request: web.Request, dry_run: bool = False) -> web.Response:
         given = decode_object(await request.read())
         folder = await asyncio.to_thread(self._folder, request)
         load = partial(load_record, given, Catalogue, folder=folder, home=self._started_from.home)
@@ -64,7 +42,7 @@ class Applying:
         force = request.query.get("force", "").lower() == "true"
         return await self._replace(catalogue, dry_run, force)
 
-    async def _undo(self, _: web.Request, dry_run: bool = False) -> web.Response:
+    async def undo(self, _: web.Request, dry_run: bool = False) -> web.Response:
         """Not checked: it was in use, and a way back must work when things are broken."""
         if (previous := await self._ask("previous")) is None:
             raise ApiError("invalid_request", "No earlier catalogue has been replaced.")

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from placement.errors import InputError, RoostError
 from placement.storage.named_keys import KeyUse, add_up, digest, new_key
 from serve_apps.calls import ApiError
-from serve_apps.gateway.access import Endpoint, Keys, Permission
+from serve_apps.gateway.access import Keys
 from serve_apps.gateway.admin.operations import Operations, small_body
 from serve_apps.gateway.errors import json_response
 from serve_apps.observability.recorder import Recorder, RequestRecord
@@ -68,31 +68,28 @@ class KeyCopy:
                 add_up(self._unsent, {served.key: use})
 
 
-def key_routes(operations: Operations) -> list[Endpoint]:
-    async def ask(*args: str) -> dict[str, Any]:
-        answer: dict[str, Any] | RoostError = await operations.ask("manage_keys", *args)
-        if isinstance(answer, RoostError):
-            code = "invalid_request" if isinstance(answer, InputError) else "internal_error"
-            raise ApiError(code, str(answer))
-        return answer
+async def list_keys(operations: Operations, _: web.Request) -> web.Response:
+    return json_response(await _manage(operations, "list"))
 
-    async def listing(_: web.Request) -> web.Response:
-        return json_response(await ask("list"))
 
-    async def add(request: web.Request) -> web.Response:
-        """Only the key's digest leaves this gateway."""
-        name, key = await _name(request), new_key()
-        return json_response({"name": name, "key": key} | await ask("add", name, digest(key).hex()))
+async def add_key(operations: Operations, request: web.Request) -> web.Response:
+    """The key is made here and returned to the caller. The controller gets only its digest."""
+    name, key = await _name(request), new_key()
+    added = await _manage(operations, "add", name, digest(key).hex())
+    return json_response({"name": name, "key": key} | added)
 
-    async def revoke(request: web.Request) -> web.Response:
-        name = await _name(request)
-        return json_response({"name": name} | await ask("revoke", name))
 
-    return [
-        ("GET", "/roost/keys", Permission.CONFIGURE, listing),
-        ("POST", "/roost/keys/add", Permission.CONFIGURE, add),
-        ("POST", "/roost/keys/revoke", Permission.CONFIGURE, revoke),
-    ]
+async def revoke_key(operations: Operations, request: web.Request) -> web.Response:
+    name = await _name(request)
+    return json_response({"name": name} | await _manage(operations, "revoke", name))
+
+
+async def _manage(operations: Operations, *args: str) -> dict[str, Any]:
+    answer: dict[str, Any] | RoostError = await operations.ask("manage_keys", *args)
+    if isinstance(answer, RoostError):
+        code = "invalid_request" if isinstance(answer, InputError) else "internal_error"
+        raise ApiError(code, str(answer))
+    return answer
 
 
 async def _name(request: web.Request) -> str:

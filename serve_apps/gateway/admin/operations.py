@@ -12,15 +12,18 @@ from placement.config.catalogue import Catalogue
 from placement.errors import InputError, ModelError
 from placement.protocol.questions import ReadLogs
 from serve_apps.calls import ApiError
-from serve_apps.gateway.access import Endpoint, Permission
 from serve_apps.gateway.errors import envelope, json_response
 from serve_apps.gateway.inference import placement_header, resolve
 from serve_apps.gateway.requests.bodies import decode_object
 from serve_apps.gateway.routing import Router
+from serve_apps.settings import NodeSettings
 
 CONTROLLER_TIMEOUT_S = 45.0
 UNLOAD_WAIT_S = 30.0
 NAMING_BYTES = 64 * KiB
+LOGS_WAIT_S = 10.0
+DEFAULT_LINES, MAX_LINES = 200, 10_000
+DRAIN_ACTIONS = ("drain", "force", "undo", "restart")
 
 
 class Operations:
@@ -32,8 +35,12 @@ class Operations:
         brief: Callable[[], Awaitable[None]],
         trouble: Callable[[], ApiError | None],
         stop: Callable[[], Awaitable[None]],
+        settings: NodeSettings,
     ) -> None:
         """`brief` brings the controller up to date on this node, which changes some by itself."""
+        self.drained = False
+        """Whether this node is drained. The deployment sets it."""
+        self.settings = settings
         self._brief = brief
         self._trouble = trouble
         self._stop = stop
@@ -48,6 +55,12 @@ class Operations:
 
     async def live(self, _: web.Request) -> web.Response:
         return json_response({"status": "ok"})
+
+    async def ready(self, request: web.Request) -> web.Response:
+        """For load balancers. Unlike /health it passes without the head, as warm requests do."""
+        if self.drained:
+            return json_response({"status": "drained"}, 503)
+        return await self.live(request)
 
     async def status(self, _: web.Request) -> web.Response:
         return json_response(await self.ask("status"))
@@ -81,6 +94,33 @@ class Operations:
         await self._stop()
         return json_response({"state": "stopping"})
 
+    async def drain(self, request: web.Request) -> web.Response:
+        body = decode_object(await request.read())
+        node, action = body.get("node"), body.get("action", "drain")
+        if not isinstance(node, str) or action not in DRAIN_ACTIONS:
+            message = f"`node` must name a node, and `action` be one of {', '.join(DRAIN_ACTIONS)}."
+            raise ApiError("invalid_request", message)
+        if action == "restart" and self.settings.embedded:
+            raise ApiError(
+                "invalid_request", "On one machine, stop `roost serve` and start it again."
+            )
+        answer = await self.ask("drain", node[:200], action)
+        if isinstance(answer, InputError):
+            raise ApiError("invalid_request", str(answer))
+        return json_response({"node": answer})
+
+    async def logs(self, request: web.Request) -> web.Response:
+        model = resolve(self.catalogue(), request.query.get("model"))
+        asked = request.query.get("lines", str(DEFAULT_LINES))
+        if not (asked.isdecimal() and len(asked) < 10 and 1 <= int(asked) <= MAX_LINES):
+            message = f"`lines` must be a whole number from 1 to {MAX_LINES:,}."
+            raise ApiError("invalid_request", message, {"param": "lines"})
+        answers = await self.ask("ask_nodes", ReadLogs(model, int(asked)), LOGS_WAIT_S)
+        found = [{"node": node, **log} for node, logs in answers.items() for log in logs or ()]
+        found.sort(key=lambda log: log["modified"])
+        unanswered = sorted(node for node, logs in answers.items() if logs is None)
+        return json_response({"model": model, "logs": found, "unanswered": unanswered})
+
     async def ask(self, method: str, *args: object, timeout_s: float = CONTROLLER_TIMEOUT_S) -> Any:
         try:
             async with asyncio.timeout(timeout_s):
@@ -102,72 +142,3 @@ async def small_body(request: web.Request) -> dict[str, Any]:
     except web.HTTPRequestEntityTooLarge:
         message = f"The body is over this route's limit of {format_size(NAMING_BYTES)}."
         raise ApiError("request_too_large", message) from None
-
-
-# JOINED from logs.py:
-# The route that gathers a model's engine logs from every node.
-
-DEFAULT_LINES, MAX_LINES = 200, 10_000
-WAIT_S = 10.0
-
-
-def log_endpoints(operations: Operations) -> list[Endpoint]:
-    async def logs(request: web.Request) -> web.Response:
-        model = resolve(operations.catalogue(), request.query.get("model"))
-        asked = request.query.get("lines", str(DEFAULT_LINES))
-        if not (asked.isdecimal() and len(asked) < 10 and 1 <= int(asked) <= MAX_LINES):
-            message = f"`lines` must be a whole number from 1 to {MAX_LINES:,}."
-            raise ApiError("invalid_request", message, {"param": "lines"})
-        answers = await operations.ask("ask_nodes", ReadLogs(model, int(asked)), WAIT_S)
-        found = [{"node": node, **log} for node, logs in answers.items() for log in logs or ()]
-        found.sort(key=lambda log: log["modified"])
-        unanswered = sorted(node for node, logs in answers.items() if logs is None)
-        return json_response({"model": model, "logs": found, "unanswered": unanswered})
-
-    return [("GET", "/roost/logs", Permission.OPERATE, logs)]
-
-
-# JOINED from draining.py:
-# The routes that drain a node, and the one that tells a load balancer of it.
-
-ACTIONS = ("drain", "force", "undo", "restart")
-
-
-class Draining:
-    def __init__(self, operations: Operations, embedded: bool) -> None:
-        self.drained = False
-        """Whether this gateway's node is."""
-        self._ask = operations.ask
-        self._embedded = embedded
-
-    def endpoints(self) -> list[Endpoint]:
-        return [
-            *(
-                (method, "/health/ready", Permission.NOTHING, self._ready)
-                for method in ("GET", "HEAD")
-            ),
-            ("POST", "/roost/drain", Permission.OPERATE, self._drain),
-        ]
-
-    async def _ready(self, _: web.Request) -> web.Response:
-        """Unlike /health, it holds while the head is away, since loaded models are still served."""
-        return (
-            json_response({"status": "drained"}, 503)
-            if self.drained
-            else json_response({"status": "ok"})
-        )
-
-    async def _drain(self, request: web.Request) -> web.Response:
-        body = decode_object(await request.read())
-        node, action = body.get("node"), body.get("action", "drain")
-        if not isinstance(node, str) or action not in ACTIONS:
-            message = f"`node` must name a node, and `action` be one of {', '.join(ACTIONS)}."
-            raise ApiError("invalid_request", message)
-        if action == "restart" and self._embedded:
-            raise ApiError(
-                "invalid_request", "On one machine, stop `roost serve` and start it again."
-            )
-        answer = await self._ask("drain", node[:200], action)
-        if isinstance(answer, InputError):
-            raise ApiError("invalid_request", str(answer))
-        return json_response({"node": answer})

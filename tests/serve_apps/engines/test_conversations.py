@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fit.units import GiB, MiB
-from serve_apps.runner.conversations import Conversations
+from serve_apps.runner.saved_conversations import Conversations
 from tests.support import standins
 from tests.support.engines import load, order_for, post
 

@@ -10,8 +10,7 @@ from fit.plan import Part, Placement
 from placement.protocol.messages import ResendRoutes
 from placement.scheduler.commands import PublishRoutes, Route
 from serve_apps.calls import Call
-from serve_apps.gateway.balancing import Balancer
-from serve_apps.gateway.routing import Router
+from serve_apps.gateway.routing import Balancer, Router
 
 LAUNCH = Launch(context=8, slots=4)
 ROUTES = [

@@ -9,7 +9,8 @@ from aiohttp import web
 from placement.config.catalogue.schema import Policy
 from placement.storage.named_keys import digest
 from serve_apps.gateway.access import Keys, Permission
-from serve_apps.gateway.server import endpoints, listen
+from serve_apps.gateway.endpoints import endpoints
+from serve_apps.gateway.server import listen
 from tests.support.running import free_port
 from tests.support.traffic import CANARY, CHAT
 
@@ -62,7 +63,7 @@ async def test_a_fault_of_roosts_own_logs_its_place_and_not_its_text(caplog):
 async def test_a_monitor_may_ask_for_health_with_head_and_no_key():
     operations = Mock(health=ok)
     keys, port = Keys(api=digest("use"), admin=digest("admin"), admin_operates=True), free_port()
-    server = await listen(endpoints(Mock(), operations), keys, "127.0.0.1", port)
+    server = await listen(endpoints(Mock(), operations, Mock()), keys, "127.0.0.1", port)
     try:
         async with aiohttp.request("HEAD", f"http://127.0.0.1:{port}/health") as response:
             assert response.status == 200

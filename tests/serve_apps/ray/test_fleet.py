@@ -19,7 +19,7 @@ from serve_apps.ray.cluster import proxy
 from serve_apps.ray.cluster.autoscaling import Bounds, bundles_for, launcher_bounds
 from serve_apps.ray.cluster.ingress import Ingress
 from serve_apps.ray.node_registry import NodeRegistry, RayNode
-from serve_apps.runner.network import SplitNetwork, permitted
+from serve_apps.runner.split_network import SplitNetwork, permitted
 from serve_apps.settings import NodeSettings
 from tests import ROOT
 

@@ -5,7 +5,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve_apps.runner.events import Events
+from serve_apps.runner.engine_replies import EventStream
 
 TRAPS = ['\n\ndata: {"error": {}}', "event: error", "\ndata: [DONE]\n\n", "error"]
 ENDINGS = {
@@ -28,7 +28,7 @@ ENDINGS = {
 )
 def test_generated_text_is_never_taken_for_an_ending(texts, ending, size):
     sent = b"".join(b"data: %s\n\n" % json.dumps({"text": text}).encode() for text in texts)
-    stream, events, passed = sent + ending, Events("/v1/completions"), []
+    stream, events, passed = sent + ending, EventStream("/v1/completions"), []
     for at in range(0, len(stream), size):
         if events.error is None:
             passed.append(events.feed(stream[at : at + size]))

@@ -4,15 +4,15 @@ import asyncio
 import threading
 
 from placement.probes import Prober
-from serve_apps.runner import sampling
+from serve_apps.runner import node_runner
 
 
 async def test_free_memory_is_unknown_while_a_probe_hangs_and_known_again_after(monkeypatch):
     prober, answering = Prober(), threading.Event()
-    sampler, real = sampling.Sampler(prober), prober.sample
+    sampler, real = node_runner.Sampler(prober), prober.sample
     monkeypatch.setattr(prober, "sample", lambda groups: answering.wait() and real(groups))
     with monkeypatch.context() as impatient:
-        impatient.setattr(sampling, "PATIENCE_S", 0.01)
+        impatient.setattr(node_runner, "PATIENCE_S", 0.01)
         try:
             hung = [await sampler.sample({}) for _ in range(3)]
         finally:

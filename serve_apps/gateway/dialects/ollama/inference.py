@@ -9,7 +9,7 @@ from aiohttp import web
 
 from placement.config.catalogue import Catalogue
 from serve_apps.calls import ApiError
-from serve_apps.gateway.access import VISIT
+from serve_apps.gateway.access import REQUEST_INFO
 from serve_apps.gateway.dialects.ollama import requests
 from serve_apps.gateway.dialects.ollama.replies import Generated, embedded, empty_reply
 from serve_apps.gateway.errors import json_response
@@ -20,7 +20,7 @@ from serve_apps.gateway.requests.fields import refuse
 from serve_apps.gateway.routing import Router
 
 NDJSON = "application/x-ndjson"
-KINDS: dict[str, type[requests.OllamaRequest]] = {
+REQUEST_TYPES: dict[str, type[requests.OllamaRequest]] = {
     "/api/chat": requests.Chat,
     "/api/generate": requests.Generate,
     "/api/embed": requests.Embed,
@@ -43,10 +43,10 @@ class OllamaInference:
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         arrived_at = time.monotonic()
-        async with self._inference.bodies.read(request, request[VISIT].key) as body:
+        async with self._inference.bodies.read(request, request[REQUEST_INFO].key) as body:
             catalogue, decoded = self._catalogue(), decode_object(body)
             with naming_model(request, catalogue, decoded.get("model")):
-                asked = _typed(decoded, KINDS[request.path])
+                asked = _typed(decoded, REQUEST_TYPES[request.path])
                 model = model_behind(catalogue, asked.model)
                 translation, keep_alive_s = asked.translate(), asked.keep_alive_s
                 if asked.empty:
@@ -77,7 +77,7 @@ class OllamaInference:
                 min_context=await self._context_for(model, asked),
                 may_evict=may_evict(request),
                 will_call=False,
-                key=request[VISIT].key,
+                key=request[REQUEST_INFO].key,
             )
         self._router.keep_alive(model, keep_alive_s)
         return json_response(empty_reply(asked, "unload" if keep_alive_s == 0 else "load"))

@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Awaitable, Callable
 from hashlib import sha256
 
 from aiohttp import web
@@ -27,17 +26,6 @@ class OllamaListing:
     def __init__(self, models: Models) -> None:
         self._models = models
         self._modified_at = timestamp(models.started_at)
-
-    def routes(self) -> list[tuple[str, str, Callable[[web.Request], Awaitable[web.Response]]]]:
-        changes = ("create", "copy", "delete", "push", "blobs/{digest}")
-        return [
-            *((method, "/api/version", self.version) for method in ("GET", "HEAD")),
-            *((method, "/api/tags", self.tags) for method in ("GET", "HEAD")),
-            ("GET", "/api/ps", self.ps),
-            ("POST", "/api/show", self.show),
-            ("POST", "/api/pull", self.pull),
-            *(("*", f"/api/{change}", self.refuse_change) for change in changes),
-        ]
 
     async def version(self, _: web.Request) -> web.Response:
         return json_response({"version": VERSION})

@@ -16,10 +16,9 @@ from placement.scheduler.commands import Route
 from serve_apps.calls import ApiError, Broken, Call, Missed, Reply
 from serve_apps.engines import Unsupported
 from serve_apps.engines.interface import Outdated, Progress
-from serve_apps.runner.choices import OneByOne
+from serve_apps.runner.admission import OneByOne, terms_for
 from serve_apps.runner.engine_handle import EngineHandle
-from serve_apps.runner.exchange import Exchange
-from serve_apps.runner.terms import terms_for
+from serve_apps.runner.engine_request import EngineRequest
 from serve_apps.tasks import Tasks
 
 NOTICE_S = 0.03
@@ -40,7 +39,7 @@ class RequestTracker:
         self._served = served
         self._step = step
         self._tasks = tasks
-        self._exchanges: dict[int, Exchange] = {}
+        self._exchanges: dict[int, EngineRequest] = {}
         self._numbers = itertools.count()
 
     async def open(self, route: Route, call: Call) -> Reply:
@@ -71,7 +70,7 @@ class RequestTracker:
             key=call.key,
         )
         set_aside = on.RequestSetAside(instance=instance, request=number, overflowed=True)
-        exchange = self._exchanges[number] = Exchange(
+        exchange = self._exchanges[number] = EngineRequest(
             served,
             call,
             body,
@@ -127,7 +126,7 @@ class RequestTracker:
         if served.files.changed():
             self._step(on.FilesChanged(instance=instance, overwritten=served.files.overwritten()))
 
-    def _ended(self, instance: str, number: int, exchange: Exchange) -> None:
+    def _ended(self, instance: str, number: int, exchange: EngineRequest) -> None:
         served = exchange.served
         if number in served.abandoned:
             return
@@ -158,7 +157,7 @@ class RequestTracker:
             silent = any(not self._exchanges[number].prefill_s for number in abandoned)
             pause_s = QUIET_S if silent else NOTICE_S
 
-    def _running(self, instance: str) -> dict[int, Exchange]:
+    def _running(self, instance: str) -> dict[int, EngineRequest]:
         known = self._node.instances.get(instance)
         return {n: self._exchanges[n] for n in known.requests.running} if known else {}
 
@@ -196,7 +195,7 @@ class RequestTracker:
         )
         return progress
 
-    def _prefill_tokens(self, instance: str, running: dict[int, Exchange]) -> int | None:
+    def _prefill_tokens(self, instance: str, running: dict[int, EngineRequest]) -> int | None:
         """The length of the prompts being read. Only a prefill that a poll meets is counted."""
         reading = {number: each for number, each in running.items() if not each.decoding}
         for number, exchange in reading.items():

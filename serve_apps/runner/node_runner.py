@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,23 +20,24 @@ from placement.probes import Prober, Sample
 from placement.protocol import orders
 from placement.protocol.failures import Cause, Failure
 from placement.protocol.messages import ToController
+from placement.protocol.questions import Answer, Question, ReadLogs, ReadModels
 from placement.scheduler.commands import Route
 from placement.scheduler.events import NodeReported
 from serve_apps.calls import Call, Reply
 from serve_apps.engines import EngineFailed, EngineHost, EngineOrder, EngineProcess, discover
+from serve_apps.engines.process.log import read_logs
 from serve_apps.engines.process.page_cache import read_ahead
-from serve_apps.runner.conversations import Conversations
 from serve_apps.runner.engine_handle import EngineHandle
-from serve_apps.runner.model_library import ModelLibrary
-from serve_apps.runner.network import SplitNetwork, needs_files, permitted
-from serve_apps.runner.sampling import Sampler
-from serve_apps.runner.tracker import RequestTracker
+from serve_apps.runner.model_library import ModelLibrary, preview
+from serve_apps.runner.request_tracker import RequestTracker
+from serve_apps.runner.saved_conversations import Conversations
+from serve_apps.runner.split_network import SplitNetwork, needs_files, permitted
 from serve_apps.tasks import Tasks
 
 REDISCOVER_S = 10.0
 
 
-class Agent:
+class NodeRunner:
     def __init__(
         self,
         name: str,
@@ -50,7 +52,7 @@ class Agent:
     ) -> None:
         self._network, self._started_with = network, catalogue
         engines = self._discover()
-        self._send = send
+        self._send, self._log_dir = send, log_dir
         self._sampler = Sampler(Prober(ram_limit_bytes, reserve_share=ram_reserve_share))
         self._host = EngineHost(catalogue.engines, run_dir, log_dir)
         self._conversations = Conversations(log_dir, catalogue.policy.saved_conversations)
@@ -99,6 +101,9 @@ class Agent:
     def receive(self, order: orders.Order) -> None:
         self._orders.put_nowait(order)
 
+    def answer(self, question: Question) -> None:
+        self._tasks.spawn(self._answer(question))
+
     def adopt(self, catalogue: Catalogue) -> None:
         self._library.catalogue = catalogue
         self._conversations.budget_bytes = catalogue.policy.saved_conversations
@@ -107,6 +112,15 @@ class Agent:
 
     async def open(self, route: Route, call: Call) -> Reply:
         return await self._traffic.open(route, call)
+
+    async def _answer(self, question: Question) -> None:
+        value: object
+        match question.subject:
+            case ReadLogs(model, lines):
+                value = await asyncio.to_thread(read_logs, self._log_dir, model, lines)
+            case ReadModels() as subject:
+                value = await preview(self.node.name, self.node.engines, subject)
+        self._send(Answer(question.id, value))
 
     def _step(self, event: on.NodeEvent) -> None:
         commands = self.node.step(time.monotonic(), event)
@@ -287,3 +301,38 @@ class Agent:
 
 def _loaded(process: EngineProcess, instance: str, sample: Sample) -> on.EngineReadied:
     return on.EngineReadied(instance=instance, sample=sample, measurable=process.measurable)
+
+
+# JOINED from sampling.py:
+# Samples taken off the event loop, so that a driver that hangs stops no deadline.
+
+PATIENCE_S = 5.0
+
+
+class Sampler:
+    """Has a thread of its own, since downloads can fill a shared pool. One call at a time."""
+
+    def __init__(self, prober: Prober) -> None:
+        self.latest = prober.sample({})
+        self._prober = prober
+        self._thread = ThreadPoolExecutor(1, "sampler")
+        self._overdue: asyncio.Future[Sample] | None = None
+
+    async def sample(self, groups: Mapping[str, int]) -> Sample:
+        """While the probes do not answer, all free memory is unknown."""
+        if self._overdue is None or self._overdue.done():
+            loop = asyncio.get_running_loop()
+            pending = loop.run_in_executor(self._thread, self._prober.sample, groups)
+            await asyncio.wait([pending], timeout=PATIENCE_S)
+            if pending.done():
+                self.latest = pending.result()
+                return self.latest
+            self._overdue = pending
+        return replace(
+            self.latest,
+            ram=replace(self.latest.ram, free_bytes=None),
+            gpus=tuple(replace(gpu, free_bytes=None) for gpu in self.latest.gpus),
+            seen={},
+            held={},
+            gpu_error="the driver does not answer",
+        )

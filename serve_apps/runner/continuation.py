@@ -3,14 +3,17 @@
 An answer that is not streamed needs none of this: its client has seen nothing, so it starts again.
 """
 
+import re
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import msgspec
 
 from serve_apps.apis import CHAT, COMPLETIONS, at, objects
 from serve_apps.calls import Call
-from serve_apps.runner.splicing import Json, decode_events, edit_events, usage
 
+Json = dict[str, Any]
+_EVENT = re.compile(rb"^data: ?(\{.*)\r?\n\r?\n", re.MULTILINE)
 _STATEFUL = (
     *("tools", "grammar", "json_schema", "logprobs", "n_probs", "mirostat"),
     "continue_final_message",
@@ -91,3 +94,25 @@ class Continuation:
         if total := at(event, "usage", "total_tokens"):
             event["usage"] = usage(self._prompt_tokens, total - self._prompt_tokens)
         return event
+
+
+def decode_events(events: bytes) -> list[Json]:
+    return [msgspec.json.decode(data) for data in _EVENT.findall(events)]
+
+
+def edit_events(events: bytes, edit: Callable[[Json], Json | None]) -> bytes:
+    """Each event as `edit` returns it; None drops it."""
+
+    def edited(found: re.Match[bytes]) -> bytes:
+        event = edit(msgspec.json.decode(found[1]))
+        return b"data: %s\n\n" % msgspec.json.encode(event) if event else b""
+
+    return _EVENT.sub(edited, events)
+
+
+def usage(prompt_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }

@@ -9,11 +9,9 @@ from functools import partial
 import aiohttp
 
 from serve_apps.calls import ApiError, Broken, Call, Missed
+from serve_apps.runner.continuation import Continuation
 from serve_apps.runner.engine_handle import EngineHandle
-from serve_apps.runner.events import Events
-from serve_apps.runner.refusals import engine_error
-from serve_apps.runner.responses import ResponsesFixup
-from serve_apps.runner.resuming import Continuation
+from serve_apps.runner.engine_replies import EventStream, ResponsesFixup, engine_error
 
 STREAM_HEADERS = {"Connection": "close"}
 """llama.cpp often drops a connection that is reused straight after a stream."""
@@ -25,7 +23,7 @@ SET_ASIDE_PING_S = 15.0
 MOST_OVERFLOWS = 3
 
 
-class Exchange:
+class EngineRequest:
     """A resumable one may be set aside and admitted again. Its reader sees only a pause."""
 
     streamed = False
@@ -40,7 +38,7 @@ class Exchange:
         *,
         continuation: Continuation | None,
         overflowed: Callable[[], None] | None,
-        ended: Callable[["Exchange"], None],
+        ended: Callable[["EngineRequest"], None],
     ) -> None:
         """`overflowed` is for a resumable one, and is called if a full pool has failed it."""
         self.served = served
@@ -64,7 +62,7 @@ class Exchange:
         self._began = 0.0
         self._asking: asyncio.Timeout | None = None
         self._response: aiohttp.ClientResponse | None = None
-        self._events = Events(call.path)
+        self._events = EventStream(call.path)
         self._mending = (
             ResponsesFixup(call.output_tokens, context) if call.path == "/v1/responses" else None
         )
@@ -164,7 +162,7 @@ class Exchange:
 
     async def _post(self) -> None:
         self._began, self.at_work = time.monotonic(), True
-        self._response, self._events = None, Events(self.call.path)
+        self._response, self._events = None, EventStream(self.call.path)
         headers = {"Content-Type": self.call.content_type}
         if self.call.request.get("stream"):
             headers |= STREAM_HEADERS

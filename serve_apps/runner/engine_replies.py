@@ -1,0 +1,156 @@
+"""An engine's event stream: cut into whole events, and checked for how it ends."""
+
+import itertools
+import re
+from typing import Any
+
+import msgspec
+
+from serve_apps.calls import ApiError, Broken
+
+_ENDS = (b"\n\n", b"\r\n\r\n")
+# Generated text cannot match either, because it stands in JSON strings, which hold no line break.
+_ERROR = re.compile(
+    rb'^(?:event: ?(?:error|response\.failed)\r?\ndata:|data:(?= ?\{ ?"error")|error:)(.*)',
+    re.MULTILINE,
+)
+_LAST = re.compile(
+    rb"^(?:data: ?\[DONE\]|event: ?(?:message_stop|response\.(?:completed|incomplete))"
+    rb'|data: ?\{"index":\d+,"content":.*"stop":true'
+    rb'|data: ?\{.*"type": ?"(?:(?:transcript\.text|speech\.audio)\.done|image_\w+\.completed)")',
+    re.MULTILINE,
+)
+
+
+class EventStream:
+    def __init__(self, path: str) -> None:
+        self.error: ApiError | None = None
+        """The engine's own error event. Nothing from it onwards is passed on."""
+        self._path = path
+        self._held = self._latest = b""
+
+    @property
+    def finished(self) -> bool:
+        """The event that ends a complete answer has been passed on."""
+        return self._latest.endswith(b"\ndata: [DONE]\n\n") or bool(_LAST.search(self._latest))
+
+    def feed(self, chunk: bytes) -> bytes:
+        """The events that `chunk` completes, so that an error event can always follow cleanly."""
+        chunk, self._held = self._held + chunk, b""
+        if not chunk.endswith(_ENDS):
+            cut = max(chunk.rfind(end) + len(end) if end in chunk else 0 for end in _ENDS)
+            chunk, self._held = chunk[:cut], chunk[cut:]
+        if b"error" in chunk and (found := _ERROR.search(chunk)):
+            self.error = engine_error(self._path, None, found[1])
+            chunk = chunk[: found.start()]
+        if b"data:" in chunk:
+            self._latest = chunk
+        return chunk
+
+
+# JOINED from refusals.py:
+# Engines' errors, each in its own dialect, under Roost's codes.
+
+_TOO_LONG = re.compile(r"maximum context length|is too large to process|context_length_exceeded")
+_LACKING = re.compile(r"(?:is|are) not supported|does not support|[Uu]nsupported ")
+_MALFORMED = re.compile(
+    r"\[json\.exception\.|Jinja Exception|Failed to (parse (messages|tools)|load image)"
+)
+"""llama.cpp gives status 500 for these faults of the request."""
+_PAST_BATCH = re.compile(r"input \((\d+) tokens\) is too large to process.*size: (\d+)")
+"""An embedder takes an input in one batch, and llama.cpp advises a setting that is Roost's."""
+_POOL_FULL = "Context size has been exceeded"
+
+
+def engine_error(path: str, status: int | None, body: bytes) -> ApiError:
+    """From a reply, or with no status from an event. The engine's message and figures are kept."""
+    error = _innermost(body)
+    if status is None:
+        status = code if isinstance(code := error.get("code"), int) else 500
+    message = str(error.get("message") or f"The engine answered with status {status}.")
+    details = {k: v for k, v in error.items() if k not in ("message", "type", "code")}
+    if found := _PAST_BATCH.search(message):
+        tokens, limit = map(int, found.groups())
+        message = f"An input has {tokens:,} tokens, and the maximum context length is {limit:,}."
+        details |= {"n_prompt_tokens": tokens, "n_ctx": limit}
+    if (
+        error.get("type") == "exceed_context_size_error"
+        or error.get("code") == "context_length_exceeded"
+        or _TOO_LONG.search(message)
+    ):
+        return ApiError("context_length_exceeded", message, details)
+    if status == 404:
+        return ApiError("unsupported", f"The engine does not answer {path}: {message}", details)
+    if status == 501 or _LACKING.search(message):
+        return ApiError("unsupported", message, details)
+    if status < 500 or _MALFORMED.search(message):
+        return ApiError("invalid_request", message, details)
+    return (Broken if _POOL_FULL in message else ApiError)("engine_error", message, details)
+
+
+def _innermost(body: bytes) -> dict[str, Any]:
+    try:
+        error = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return {}
+    for key in ("response", "error"):
+        if isinstance(error, dict) and key in error:
+            error = error[key]
+    return error if isinstance(error, dict) else {"message": error}
+
+
+# JOINED from responses.py:
+# Fills in what llama.cpp leaves out of a /v1/responses answer.
+#
+# It calls an answer complete though a limit cut it off. And it does not number its events, on which
+# the official client's stream helper fails.
+
+_DATA = re.compile(rb"^(?:event: ?.*\n)?data: ?(\{.*)", re.MULTILINE)
+_IN_CONTENT = ("response.content_part.", "response.output_text.", "response.reasoning_text.")
+
+
+class ResponsesFixup:
+    def __init__(self, output_limit: int | None, context: int) -> None:
+        self._output_limit = output_limit or context
+        self._context = context
+        self._sequence = itertools.count()
+        self._places: dict[str, int] = {}
+
+    def whole(self, body: bytes) -> bytes:
+        response = _decoded(body)
+        return msgspec.json.encode(response) if response and self._mark_cut(response) else body
+
+    def events(self, events: bytes) -> bytes:
+        return events if b'"sequence_number":' in events else _DATA.sub(self._event, events)
+
+    def _event(self, lines: re.Match[bytes]) -> bytes:
+        event = _decoded(lines[1])
+        if not event or "type" not in event:
+            return lines[0]
+        event["sequence_number"] = next(self._sequence)
+        if "response" in event:
+            event["response"].setdefault("output", [])
+            if self._mark_cut(event["response"]):
+                event["type"] = "response.incomplete"
+        if item := event.get("item_id") or event.get("item", {}).get("id"):
+            event.setdefault("output_index", self._places.setdefault(item, len(self._places)))
+        if event["type"].startswith(_IN_CONTENT):
+            event.setdefault("content_index", 0)
+        return b"event: %s\ndata: %s" % (event["type"].encode(), msgspec.json.encode(event))
+
+    def _mark_cut(self, response: dict[str, Any]) -> bool:
+        usage = response.get("usage") or {}
+        cut = response.get("status") == "completed" and (
+            usage.get("output_tokens", 0) >= self._output_limit
+            or usage.get("total_tokens", 0) >= self._context
+        )
+        if cut:
+            response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
+        return bool(cut)
+
+
+def _decoded(content: bytes) -> dict[str, Any] | None:
+    try:
+        return msgspec.json.decode(content, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None

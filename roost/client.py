@@ -5,12 +5,13 @@ import json
 import os
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.error import HTTPError
 from urllib.parse import quote, urlencode, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
 from placement.errors import InputError, RoostError
+from placement.protocol.status import ClusterStatus
 from roost import keys
 from serve_apps.addresses import is_loopback
 
@@ -77,8 +78,8 @@ class Client:
     def listening(self) -> bool:
         return not isinstance(self.trouble(), NotRunning)
 
-    def status(self) -> dict[str, Any]:
-        return self._call("/roost/status")
+    def status(self) -> ClusterStatus:
+        return cast(ClusterStatus, self._call("/roost/status"))
 
     def plan(self, model: str) -> dict[str, Any]:
         return self._call("/roost/plan", {"model": model})

@@ -48,6 +48,7 @@ from placement.protocol.messages import (
 from placement.protocol.pickling import pickle_by_name
 from placement.protocol.questions import Answer, Questions, ReadModels, Subject
 from placement.protocol.reports import AT_REST, COMING, LOADING, NodeReport, Phase
+from placement.protocol.status import ClusterStatus
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
 from placement.scheduler import model_checks
@@ -289,9 +290,9 @@ class Controller:
         self._console.put(decision)
         self._decisions.write(decision)
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self) -> ClusterStatus:
         lost = self._lost.as_json()
-        return status(self._cluster, time.monotonic()) | {"lost_nodes": lost}
+        return status(self._cluster, time.monotonic(), lost)
 
     async def history(self) -> list[dict[str, Any]]:
         return self._history.as_json(time.monotonic())

@@ -5,11 +5,11 @@ They are kept in Ray's store, so that a restarted controller notices those that 
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 from ray.experimental import internal_kv
 
+from placement.protocol.status import LostNode
 from placement.scheduler.state import SchedulerState
 
 KEY = b"roost-known-nodes"
@@ -42,7 +42,7 @@ class LostNodes:
         self.review()
         return sorted(name for name, at in self._lost_at.items() if at is not None)
 
-    def as_json(self) -> list[dict[str, Any]]:
+    def as_json(self) -> list[LostNode]:
         now = time.time()
         return [
             {"name": name, "lost_s": now - (self._lost_at[name] or now)} for name in self.names()

@@ -1,11 +1,19 @@
-"""The scheduler's books as the JSON of `roost status`."""
+"""Builds the status record, which `roost status` shows, from the scheduler's state."""
 
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 from fit.room import room_bytes
 from fit.snapshot import Pool
 from placement.protocol.reports import InstanceReport
+from placement.protocol.status import (
+    ClusterStatus,
+    InstanceStatus,
+    LostNode,
+    ModelStatus,
+    NodeStatus,
+    PoolStatus,
+)
 from placement.scheduler.ledger import Ledger
 from placement.scheduler.model import ModelState
 from placement.scheduler.model_checks import problem_of, review_room
@@ -13,9 +21,11 @@ from placement.scheduler.state import SchedulerState
 from placement.scheduler.wait_queue import queue_rank
 
 STATE_ORDER = ("ready", "loading", "draining", "parked", "stopping", "unloaded")
+"""A model with several instances has the first of these states that any of them is in."""
 
 
-def status(cluster: SchedulerState, now: float) -> dict[str, Any]:
+def status(cluster: SchedulerState, now: float, lost: Iterable[LostNode] = ()) -> ClusterStatus:
+    """The caller supplies `lost`, because the scheduler forgets a node that stops reporting."""
     cluster.now = now
     review_room(cluster)
     ledgers = [ledger for _, ledger in sorted(cluster.nodes.items())]
@@ -40,13 +50,16 @@ def status(cluster: SchedulerState, now: float) -> dict[str, Any]:
             {"age_s": now - decision.at, "model": decision.model, "message": decision.message}
             for decision in reversed(cluster.decisions)
         ],
+        "lost_nodes": list(lost),
     }
 
 
-def _node(cluster: SchedulerState, ledger: Ledger) -> dict[str, Any]:
-    report = ledger.report
+def _node(cluster: SchedulerState, ledger: Ledger) -> NodeStatus:
+    report, description = ledger.report, cluster.descriptions.get(ledger.name)
+    models = {instance.placement.model for instance in report.instances}
+    drained = ledger.name in cluster.drains
 
-    def pool_json(pool: Pool) -> dict[str, Any]:
+    def pool_status(pool: Pool) -> PoolStatus:
         held = [(i.claims.get(pool.key, 0), i.seen.get(pool.key, 0)) for i in report.instances]
         ours = sum(seen for _, seen in held)
         free = pool.free_bytes
@@ -64,18 +77,24 @@ def _node(cluster: SchedulerState, ledger: Ledger) -> dict[str, Any]:
 
     return {
         "name": ledger.name,
-        **_node_facts(cluster, ledger.name),
+        "address": description.address if description else None,
+        "labels": dict(description.labels) if description else {},
+        "gpus_held_back": description.gpus_held_back if description else None,
+        "outdated": bool(description and description.outdated),
+        "boot": str(report.boot),
+        "drain": ("draining" if models else "drained") if drained else None,
+        "unmovable": {m: why for m, why in cluster.unmovable.items() if drained and m in models},
         "cores": report.cores,
         "unified": report.unified,
-        "ram": pool_json(report.ram),
-        "gpus": [pool_json(gpu) for gpu in report.gpus],
-        "engines": {str(engine): abilities.build for engine, abilities in report.engines.items()},
+        "ram": pool_status(report.ram),
+        "gpus": [pool_status(gpu) for gpu in report.gpus],
+        "engines": {str(engine): each.build for engine, each in report.engines.items()},
     }
 
 
-def _instance(ledger: Ledger, instance: InstanceReport) -> dict[str, Any]:
+def _instance(ledger: Ledger, instance: InstanceReport) -> InstanceStatus:
     placement = instance.placement
-    abilities = ledger.report.engines.get(placement.launch.engine)
+    capabilities = ledger.report.engines.get(placement.launch.engine)
     return {
         "id": instance.id,
         "model": placement.model,
@@ -85,7 +104,7 @@ def _instance(ledger: Ledger, instance: InstanceReport) -> dict[str, Any]:
         "phase_s": instance.phase_s,
         "pid": instance.pid,
         "engine": str(placement.launch.engine),
-        "build": abilities.build if abilities else None,
+        "build": capabilities.build if capabilities else None,
         "sha256": instance.activity.sha256,
         "context": placement.launch.context,
         "pool": placement.launch.pool_tokens,
@@ -112,7 +131,7 @@ def state_of(model: ModelState) -> str:
     return min(states, key=STATE_ORDER.index, default="unloaded")
 
 
-def _model(cluster: SchedulerState, model: ModelState, now: float) -> dict[str, Any]:
+def _model(cluster: SchedulerState, model: ModelState, now: float) -> ModelStatus:
     shapes = model.files.reading.shapes.values() if model.files.reading else ()
     return {
         "name": model.name,
@@ -123,20 +142,4 @@ def _model(cluster: SchedulerState, model: ModelState, now: float) -> dict[str, 
         "requests_per_minute": model.demand.per_s(now) * 60,
         "problem": problem_of(cluster, model),
         "warning": model.files.warning,
-    }
-
-
-def _node_facts(cluster: SchedulerState, node: str) -> dict[str, Any]:
-    """What status says of a node beside its memory."""
-    description = cluster.descriptions.get(node)
-    held = {i.placement.model for i in cluster.nodes[node].report.instances}
-    drained = node in cluster.drains
-    return {
-        "address": description and description.address,
-        "labels": dict(description.labels) if description else {},
-        "gpus_held_back": description and description.gpus_held_back,
-        "outdated": bool(description and description.outdated),
-        "boot": str(cluster.nodes[node].report.boot),
-        "drain": ("draining" if held else "drained") if drained else None,
-        "unmovable": {m: why for m, why in cluster.unmovable.items() if drained and m in held},
     }

@@ -1,16 +1,18 @@
 """A running Roost, for Python."""
 
 import io
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from placement.hardware import snapshot_json
-from placement.overview import Segment, overview
+from placement.protocol.status import ClusterStatus
 from placement.simulator.traces.trace import TraceLike, load_trace
 from roost.api import html
 from roost.api.replay import replay
 from roost.api.snapshots import Snapshot
 from roost.client import Client
+from serve_apps.observability.overview import Segment, overview
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,7 +23,7 @@ INSTANCE_COLUMNS = ("model", "node", "state", "engine", "memory", "context", "re
 
 @dataclass(frozen=True, repr=False)
 class Status:
-    json: dict[str, Any]
+    json: ClusterStatus
     """As `roost status --json` prints it."""
 
     def to_frame(self) -> "pd.DataFrame":
@@ -45,7 +47,7 @@ class Status:
                 return html.model_share(name, size, hues[name], kind == "parked")
             return name, size, html.GREYS.get(name, html.GREYS["headroom"])
 
-        def table(rows: list[dict[str, Any]], *keys: str) -> html.Html:
+        def table(rows: Iterable[Mapping[str, Any]], *keys: str) -> html.Html:
             return html.table(keys, ([row[key] for key in keys] for row in rows))
 
         return html.card(

@@ -11,9 +11,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from placement.overview import Bar, Json, Segment, overview
+from placement.protocol.status import ClusterStatus
 from roost.cli.printing import printable
 from roost.client import Client, NotRunning, Refused
+from serve_apps.observability.overview import Bar, InstanceRow, Segment, overview
 
 REFRESH_S = 0.5
 BAR_CELLS = 60
@@ -28,7 +29,7 @@ GLYPHS = {"parked": "▒", "other": "░", "headroom": "-", "free": "·", "unkno
 ASCII_GLYPHS = str.maketrans("█▓▒░·", "#=+:.")
 
 
-def show(status: Json) -> None:
+def show(status: ClusterStatus) -> None:
     console = _console()
     console.print(render(status, console))
 
@@ -57,7 +58,7 @@ def follow(client: Client) -> None:
                 view = _text(error, "red")
 
 
-def render(status: Json, console: Console) -> Group:
+def render(status: ClusterStatus, console: Console) -> Group:
     view = overview(status)
     names = dict.fromkeys(instance["model"] for instance in view["instances"])
     painter = _Painter(dict(zip(names, itertools.cycle(COLOURS))), console)
@@ -105,7 +106,7 @@ class _Painter:
         yield drawn
         yield Text("  ").join(legend)
 
-    def instance(self, instance: Json) -> Sequence[object]:
+    def instance(self, instance: InstanceRow) -> Sequence[object]:
         doing = _text(instance["doing"])
         if instance["progress"] is not None:
             done = round(instance["progress"] * PROGRESS_CELLS)

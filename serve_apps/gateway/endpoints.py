@@ -15,8 +15,8 @@ from serve_apps.gateway.dialects.ollama.inference import REQUEST_TYPES, OllamaIn
 from serve_apps.gateway.dialects.ollama.listing import OllamaListing
 from serve_apps.gateway.inference import Inference
 from serve_apps.gateway.models import Models
-from serve_apps.observability import Observability
 from serve_apps.observability.dashboard import Dashboard, lead_to_dashboard
+from serve_apps.observability.handlers import Observability
 
 NOTHING, USE = Permission.NOTHING, Permission.USE
 OPERATE, CONFIGURE = Permission.OPERATE, Permission.CONFIGURE

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter as Tally
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from aiohttp import web
 from prometheus_client import (
@@ -16,13 +16,13 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from placement.overview import Json
+from placement.protocol.status import ClusterStatus
 from serve_apps.calls import ApiError
 from serve_apps.observability.recorder import PHASES, RequestRecord
 
 STATUS_TIMEOUT_S = 2.0
 BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-POOL_FIGURES = {
+POOL_FIGURES: dict[Literal["total", "free", "limit", "claimed", "foreign", "room"], str] = {
     "total": "The size of a GPU's memory, or of host RAM.",
     "free": "What the driver or the kernel reports as free.",
     "limit": "The cap set by --ram.",
@@ -33,10 +33,12 @@ POOL_FIGURES = {
 
 
 class Metrics:
-    def __init__(self, status: Callable[[], Awaitable[Json]], dropped: Callable[[], int]) -> None:
+    def __init__(
+        self, status: Callable[[], Awaitable[ClusterStatus]], dropped: Callable[[], int]
+    ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._ask_status, self._dropped = status, dropped
-        self._status: Json | None = None
+        self._status: ClusterStatus | None = None
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         self._requests = Counter(
@@ -118,7 +120,7 @@ class Metrics:
             yield from _cluster_gauges(status)
 
 
-def _cluster_gauges(status: Json) -> Iterator[Metric]:
+def _cluster_gauges(status: ClusterStatus) -> Iterator[Metric]:
     yield _gauge(
         "node_up",
         "1 for a node that reports, and 0 for one that is lost.",
@@ -132,7 +134,7 @@ def _cluster_gauges(status: Json) -> Iterator[Metric]:
         for pool in (node["ram"], *(() if node["unified"] else node["gpus"]))
     }
     for figure, meaning in POOL_FIGURES.items():
-        known = {key: pool[figure] for key, pool in pools.items() if pool[figure] is not None}
+        known = {key: size for key, pool in pools.items() if (size := pool[figure]) is not None}
         yield _gauge(f"pool_{figure}_bytes", meaning, "node pool", known)
 
     states: Tally[tuple[str, ...]] = Tally()

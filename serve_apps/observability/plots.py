@@ -1,10 +1,12 @@
 """The controller's history, arranged as the dashboard's plots."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from fit.units import format_duration, format_size
-from placement.overview import Json, format_age
+from serve_apps.observability.overview import format_age
 
+Json = dict[str, Any]
 LEAST_SPAN_S = 300.0
 LEAST_WAIT_S = 1.0
 """The lowest top of the waits' plot, so that a short wait does not look like a long one."""

@@ -42,7 +42,7 @@ from serve_apps.gateway.endpoints import endpoints
 from serve_apps.gateway.inference import Inference
 from serve_apps.gateway.routing import Router
 from serve_apps.gateway.server import listen
-from serve_apps.observability import Observability
+from serve_apps.observability.handlers import Observability
 from serve_apps.observability.recorder import Recorder
 from serve_apps.observability.request_log import RequestLog, log_path
 from serve_apps.peers.client import PeerClient

@@ -2,9 +2,9 @@
 
 import argparse
 import time
-from typing import Any
 
 from placement.errors import RoostError
+from placement.protocol.status import ClusterStatus, NodeStatus
 from roost.client import Client, add_url_argument
 
 POLL_S = 0.5
@@ -48,6 +48,6 @@ def run(args: argparse.Namespace) -> int:
         time.sleep(POLL_S)
 
 
-def node_in(status: dict[str, Any], name: str) -> dict[str, Any] | None:
+def node_in(status: ClusterStatus, name: str) -> NodeStatus | None:
     """None for a node that is not in service."""
-    return next((n for n in status["nodes"] if n["name"] == name and "boot" in n), None)
+    return next((n for n in status["nodes"] if n["name"] == name), None)

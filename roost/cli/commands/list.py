@@ -35,7 +35,11 @@ def _live(client: Client) -> Json:
         models = client.status()["models"]
     except NotRunning as error:
         raise InputError(f"{error} Or name a models.yaml with --config.") from None
-    return {"models": [{key: m[key] for key in ("name", "state", "problem")} for m in models]}
+    return {
+        "models": [
+            {"name": m["name"], "state": m["state"], "problem": m["problem"]} for m in models
+        ]
+    }
 
 
 def _from_file(file: Path, client: Client) -> Json:
@@ -46,12 +50,12 @@ def _from_file(file: Path, client: Client) -> Json:
     held = {name: holdings_of(spec) for name, spec in catalogue.listed.items()}
     models = []
     for name, spec in catalogue.listed.items():
-        own, now = held[name], live.get(catalogue.resolve(name), {})
+        own, now = held[name], live.get(catalogue.resolve(name) or name)
         models.append(
             {
                 "name": name,
-                "state": now.get("state", "not applied" if live else None),
-                "problem": now.get("problem") or own.lacking,
+                "state": now["state"] if now else "not applied" if live else None,
+                "problem": (now and now["problem"]) or own.lacking,
                 "source": spec.source,
                 "bytes": files_bytes(own.own + own.downloaded),
                 "converted_bytes": sum(map(folder_bytes, own.conversions)),

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     client = Client(args.url)
-    nodes = args.nodes or [n["name"] for n in client.status()["nodes"] if n.get("outdated")]
+    nodes = args.nodes or [n["name"] for n in client.status()["nodes"] if n["outdated"]]
     if not nodes:
         print("Every node runs what is installed on it.")
     for node in nodes:
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _restart(client: Client, node: str) -> None:
-    boots = {each["name"]: each.get("boot") for each in client.status()["nodes"]}
+    boots = {each["name"]: each["boot"] for each in client.status()["nodes"]}
     name = client.drain(node, "restart")
     print(f"Draining {name}, and restarting it.", flush=True)
     deadline = time.monotonic() + RETURN_S

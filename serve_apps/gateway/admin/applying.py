@@ -11,6 +11,7 @@ from placement.config.catalogue import Catalogue
 from placement.config.catalogue.loading import changes
 from placement.config.yaml_file import file_digest, load_record
 from placement.errors import InputError
+from placement.protocol.status import ClusterStatus
 from placement.scheduler import model_checks
 from serve_apps.calls import ApiError
 from serve_apps.gateway.admin.operations import Operations
@@ -70,5 +71,6 @@ class Applying:
             return json_response(changed)
         changed = changes(self._catalogue(), catalogue)
         ending = {*changed["removed"], *model_checks.restarted(self._catalogue(), catalogue)}
-        running = {instance["model"] for instance in (await self._ask("status"))["instances"]}
+        status: ClusterStatus = await self._ask("status")
+        running = {instance["model"] for instance in status["instances"]}
         return json_response(changed | {"stopped": sorted(ending & running)})

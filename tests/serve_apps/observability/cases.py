@@ -22,7 +22,8 @@ def pool(key, total, *, room, foreign=0, limit=None, index=None, name=""):
 
 
 def node(ram, *gpus, unified=False):
-    return {"name": "a", "unified": unified, "ram": ram, "gpus": list(gpus)}
+    usual = {"name": "a", "drain": None, "gpus_held_back": None, "outdated": False}
+    return usual | {"unified": unified, "ram": ram, "gpus": list(gpus)}
 
 
 def instance(model, state, phase, claims, **figures):
@@ -39,7 +40,8 @@ def instance(model, state, phase, claims, **figures):
 
 def model(name, **facts):
     usual = {"state": "unloaded", "pinned": False, "priority": 0, "requests_per_minute": 0.0}
-    return {"name": name, "task": "generate", "aliases": [], "problem": None} | usual | facts
+    usual |= {"task": "generate", "aliases": [], "problem": None, "warning": None}
+    return {"name": name} | usual | facts
 
 
 def status(*nodes, **sections):

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from fit.units import GiB
-from placement.overview import overview
+from serve_apps.observability.overview import overview
 from serve_apps.observability.plots import plots
 from tests.serve_apps.observability.cases import (
     ADMIN_KEY,

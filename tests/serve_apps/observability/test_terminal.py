@@ -14,8 +14,8 @@ import pytest
 from rich.console import Console
 
 from fit.units import GiB
-from placement.overview import overview
 from roost.cli.terminal import render
+from serve_apps.observability.overview import overview
 from tests.serve_apps.observability.cases import HOSTILE, busy_status, instance, node, pool, status
 from tests.support.running import free_port
 

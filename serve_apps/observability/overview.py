@@ -1,18 +1,31 @@
-"""The status JSON arranged for people. The terminal, the dashboard and notebooks all draw this."""
+"""Arranges a cluster's status for display: memory bars, and table rows with their text.
+
+The terminal, the dashboard and notebooks all draw this, so they show the same words and figures.
+The command line imports this module, so it must stay light.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 from fit.units import format_duration, format_size
+from placement.protocol.status import (
+    ClusterStatus,
+    InstanceStatus,
+    ModelStatus,
+    NodeStatus,
+    PoolStatus,
+    QueueStatus,
+    RecentDecision,
+)
 
-Json = dict[str, Any]
+SegmentKind = Literal["model", "parked", "other", "headroom", "free", "unknown"]
 LOADING_CEILING = 0.95
-"""A load's progress is its time against the expected time, so it never claims to be done."""
+"""A load's progress is only its time so far over the expected time, so it stops short of 100%."""
 
 
 class Segment(TypedDict):
-    kind: Literal["model", "parked", "other", "headroom", "free", "unknown"]
+    kind: SegmentKind
     name: str
     bytes: int
     size: str
@@ -26,9 +39,34 @@ class Bar(TypedDict):
     segments: list[Segment]
 
 
-def overview(status: Json) -> Json:
+class InstanceRow(InstanceStatus):
+    doing: str
+    progress: float | None
+    memory: str
+    pinned: bool
+
+
+class QueueRow(QueueStatus):
+    count: str
+    reason: str | None
+
+
+class DecisionRow(RecentDecision):
+    age: str
+
+
+class Overview(TypedDict):
+    bars: list[Bar]
+    instances: list[InstanceRow]
+    problems: list[dict[str, str]]
+    queue: list[QueueRow]
+    models: list[ModelStatus]
+    decisions: list[DecisionRow]
+
+
+def overview(status: ClusterStatus) -> Overview:
     instances = status["instances"]
-    by_node: defaultdict[str, list[Json]] = defaultdict(list)
+    by_node: defaultdict[str, list[InstanceStatus]] = defaultdict(list)
     for instance in instances:
         by_node[instance["node"]].append(instance)
     nodes = {node["name"]: node for node in status["nodes"]}
@@ -40,23 +78,23 @@ def overview(status: Json) -> Json:
         "queue": [_queued(entry) for entry in status["queue"]],
         "models": status["models"],
         "decisions": [
-            decision | {"age": f"{format_age(decision['age_s'])} ago"}
+            {**decision, "age": f"{format_age(decision['age_s'])} ago"}
             for decision in status["decisions"]
         ],
     }
 
 
-def _problems(status: Json) -> Iterator[Json]:
+def _problems(status: ClusterStatus) -> Iterator[dict[str, str]]:
     for node in status["lost_nodes"]:
         text = f"This node is lost: it has not reported for {format_age(node['lost_s'])}."
         yield {"name": node["name"], "problem": text}
     for model in status["models"]:
-        if text := model["problem"] or model.get("warning"):
-            yield {"name": model["name"], "problem": text}
+        if problem := model["problem"] or model["warning"]:
+            yield {"name": model["name"], "problem": problem}
 
 
-def _bars(node: Json, here: list[Json]) -> Iterator[Bar]:
-    """The bar of RAM is the last, and also says what is special about the node."""
+def _bars(node: NodeStatus, here: list[InstanceStatus]) -> Iterator[Bar]:
+    """One bar for each GPU, then one for RAM, whose summary also carries notes on the node."""
     ram_label = "RAM"
     if node["unified"]:
         gpus = "".join(f" + {gpu['name'] or 'GPU'}" for gpu in node["gpus"])
@@ -64,23 +102,24 @@ def _bars(node: Json, here: list[Json]) -> Iterator[Bar]:
     for gpu in () if node["unified"] else node["gpus"]:
         yield _bar(node["name"], f"{_gpu_label(gpu)} {gpu['name']}".rstrip(), gpu, here)
     ram = _bar(node["name"], ram_label, node["ram"], here)
-    outdated = node.get("outdated") and "awaits `roost restart`"
-    notes = (ram["summary"], node.get("drain"), node.get("gpus_held_back"), outdated)
+    outdated = "awaits `roost restart`" if node["outdated"] else None
+    notes = (ram["summary"], node["drain"], node["gpus_held_back"], outdated)
     ram["summary"] = "; ".join(filter(None, notes))
     yield ram
 
 
-def _gpu_label(gpu: Json) -> str:
+def _gpu_label(gpu: PoolStatus) -> str:
     return "GPU" if gpu["index"] is None else f"GPU {gpu['index']}"
 
 
-def _bar(node: str, device: str, pool: Json, instances: list[Json]) -> Bar:
-    """Models count by their claims and `free` is what a newcomer may claim, as the planner sees it.
+def _bar(node: str, device: str, pool: PoolStatus, instances: list[InstanceStatus]) -> Bar:
+    """A pool as the planner sees it: each model is its claim, and "free" is the pool's room.
 
-    Under a cap the bar spans the cap, and other programs show only where they eat into it.
+    With --ram the bar is as long as that cap, and other programs appear only to the extent that
+    they leave less than the cap available.
     """
-    capped = pool["limit"] is not None and pool["limit"] < pool["total"]
-    span = pool["limit"] if capped else pool["total"]
+    span = pool["total"] if pool["limit"] is None else min(pool["limit"], pool["total"])
+    capped = span < pool["total"]
     segments = [
         _segment("parked" if i["state"] == "parked" else "model", i["model"], claim)
         for i in instances
@@ -92,7 +131,7 @@ def _bar(node: str, device: str, pool: Json, instances: list[Json]) -> Bar:
         segments.append(_segment("unknown", "unknown", rest))
     else:
         free = min(rest, max(0, pool["room"]))
-        other = min(rest - free, pool["foreign"])
+        other = min(rest - free, pool["foreign"] or 0)
         whole = f"the --ram cap of {format_size(span)}" if capped else format_size(span)
         summary = f"{format_size(free)} free of {whole}"
         if other:
@@ -103,17 +142,17 @@ def _bar(node: str, device: str, pool: Json, instances: list[Json]) -> Bar:
     return Bar(node=node, device=device, bytes=span, summary=summary, segments=segments)
 
 
-def _segment(kind: Any, name: str, size_bytes: int) -> Segment:
+def _segment(kind: SegmentKind, name: str, size_bytes: int) -> Segment:
     return Segment(kind=kind, name=name, bytes=size_bytes, size=format_size(size_bytes))
 
 
-def _queued(entry: Json) -> Json:
+def _queued(entry: QueueStatus) -> QueueRow:
     requests, awaited = entry["requests"], entry["waiting_for"]
     count = f"{requests} request{'s' * (requests != 1)}, {format_duration(entry['waited_s'])}"
-    return entry | {"count": count, "reason": awaited and f"waiting for {awaited}"}
+    return {**entry, "count": count, "reason": awaited and f"waiting for {awaited}"}
 
 
-def _instance(instance: Json, node: Json, pinned: bool) -> Json:
+def _instance(instance: InstanceStatus, node: NodeStatus, pinned: bool) -> InstanceRow:
     doing, progress = _activity(instance)
     places = {gpu["key"]: f"on {_gpu_label(gpu)}" for gpu in node["gpus"]}
     places[node["ram"]["key"]] = "of unified memory" if node["unified"] else "of RAM"
@@ -121,14 +160,23 @@ def _instance(instance: Json, node: Json, pinned: bool) -> Json:
     memory = ", ".join(
         f"{format_size(claims[k])} {at}" for k, at in places.items() if claims.get(k)
     )
-    state = "paused" if instance["pause"] == "suspended" else instance["state"]
-    shown = {"state": state, "doing": doing, "progress": progress, "memory": memory}
-    return instance | shown | {"pinned": pinned}
+    return {
+        **instance,
+        "state": "paused" if instance["pause"] == "suspended" else instance["state"],
+        "doing": doing,
+        "progress": progress,
+        "memory": memory,
+        "pinned": pinned,
+    }
 
 
-def _activity(instance: Json) -> tuple[str, float | None]:
-    """What it is doing, and how far along that is from 0 to 1 where there is a measure."""
-    phase, spent_s, expected_s = (instance[k] for k in ("phase", "phase_s", "expected_start_s"))
+def _activity(instance: InstanceStatus) -> tuple[str, float | None]:
+    """What the instance is doing, and its progress from 0 to 1 if that can be measured."""
+    phase, spent_s, expected_s = (
+        instance["phase"],
+        instance["phase_s"],
+        instance["expected_start_s"],
+    )
     if instance["pause"] == "suspended":
         held = instance["running"] + instance["waiting"]
         return "its process is suspended" + (f", with {held} held up" if held else ""), None

@@ -40,10 +40,10 @@ class YamlNode:
 
 def read_tree(content: bytes) -> YamlNode | None:
     """The one document in `content`, or None if it is empty. Raises TreeError or YAMLError."""
-    return _Reader(content).document()
+    return _TreeBuilder(content).document()
 
 
-class _Reader:
+class _TreeBuilder:
     def __init__(self, content: bytes) -> None:
         self._next: Callable[[], Any] = yaml.CBaseLoader(content).get_event
         self._anchors: dict[str, YamlNode] = {}

@@ -12,7 +12,7 @@ from placement.config.catalogue import ModelSpec
 from placement.config.yaml_file import suggest
 from placement.errors import ModelError
 from placement.headers import read_safetensors, shape_as_gguf
-from placement.headers.converted import WEIGHT_TYPES
+from placement.headers.config_tensors import WEIGHT_TYPES
 from placement.models.store.inspection import as_launched, inspect
 from placement.models.store.lora import LoraParts
 from placement.models.store.records import ConfigReader, Inspection

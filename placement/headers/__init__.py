@@ -1,7 +1,7 @@
 """A model's shape, read from its headers without touching its weights."""
 
 from placement.headers.companions import with_companions
-from placement.headers.converted import shape_as_gguf
+from placement.headers.config_tensors import shape_as_gguf
 from placement.headers.fields import HeaderError
 from placement.headers.gguf_shape import read_gguf
 from placement.headers.safetensors import read_safetensors

@@ -88,9 +88,8 @@ SHAPES = {
         "deepseek2", 27, 2048, 16, 1, 192, 10944, 102400, 163840, keys=moe(64, 6, 1408) | MLA
     ),
     "qwen3.5-9b": Shape("qwen35", 32, 4096, 16, 4, 256, 12288, 248320, 262144, keys=DELTA_NET),
+    "tiny": Shape("llama", 4, 256, 4, 2, 64, 1024, 2048, 8192),
 }
-PUBLIC = tuple(SHAPES)
-SHAPES["tiny"] = Shape("llama", 4, 256, 4, 2, 64, 1024, 2048, 8192)
 
 
 def attention(s: Shape, layer: int) -> Iterator[Tensor]:
@@ -244,10 +243,3 @@ def write(s: Shape, path: Path, fill: bool) -> None:
                 file.write(weights(name, kind, size, rng))
             offset += GGUFWriter.ggml_pad(size, 32)
         file.truncate(offset)
-
-
-def write_standin(name: str, path: Path, fill: bool = False, layers: int | None = None) -> Path:
-    """Write one of `SHAPES`. "tiny" takes 3 MB and loads in an instant."""
-    shape = SHAPES[name]
-    write(replace(shape, layers=layers or shape.layers), path, fill)
-    return path

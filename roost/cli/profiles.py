@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from placement.config.catalogue import Catalogue
-from placement.config.catalogue.json_schemas import Unbounded, longest_chars
+from placement.config.catalogue.profiles import Unbounded, longest_chars
 
 
 def profile_notices(catalogue: Catalogue) -> Iterator[str]:

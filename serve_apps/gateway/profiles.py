@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from placement.config.catalogue import Catalogue
-from placement.config.catalogue.json_schemas import validator_of
+from placement.config.catalogue.profiles import validator_of
 from serve_apps.calls import ApiError, Call
 from serve_apps.engines.lora import VARIANT
 

@@ -13,8 +13,8 @@ from fit.plan import Placement
 from placement.config.catalogue import Catalogue, ModelSpec
 from placement.errors import ModelError, RoostError
 from placement.models import store
-from placement.models.store.card import read_card
 from placement.models.store.records import ConfigReader, Inspection, ModelFiles
+from placement.models.store.vocabulary import read_card
 from placement.protocol.orders import Start
 from placement.protocol.questions import ReadModels
 from placement.scheduler.events import ModelInspected

@@ -46,11 +46,14 @@ def reranker_gguf() -> Path:
     """
     import gguf
 
-    from placement.models.convert import bert
-    from placement.models.convert.recipe import GgufRecipe, TargetTensor
+    from placement.models.convert.architectures import (
+        GgufRecipe,
+        TargetTensor,
+        bert_recipe,
+        describe_encoder,
+    )
     from placement.models.convert.support import VERSION, read_json
-    from placement.models.convert.tensors import stored_tensors
-    from placement.models.convert.writer import write_gguf
+    from placement.models.convert.writer import stored_tensors, write_gguf
 
     out = HOME / f"reranker-{VERSION}.gguf"
     if out.exists():
@@ -60,8 +63,8 @@ def reranker_gguf() -> Path:
     tensors = stored_tensors([folder / "model.safetensors"])
     writer = gguf.GGUFWriter(None, "bert")
     writer.add_pooling_type(gguf.PoolingType.RANK)
-    bert.describe_encoder(writer, folder, config)
-    encoder = bert.recipe(config, tensors)
+    describe_encoder(writer, folder, config)
+    encoder = bert_recipe(config, tensors)
     head = {
         f"{source}.{part}": TargetTensor(f"{name}.{part}", tensors[f"{source}.{part}"].shape)
         for source, name in (("bert.pooler.dense", "cls"), ("classifier", "cls.output"))

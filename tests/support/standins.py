@@ -4,6 +4,7 @@ python -m tests.support.standins qwen3-30b-a3b out.gguf [--fill] [--layers N]
 """
 
 import argparse
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,9 +14,18 @@ from gguf import GGUFWriter
 
 from fit.shape import ModelShape
 from placement.headers import read_gguf
-from placement.models.standins import PUBLIC, SHAPES, WINDOW, Shape, write, write_standin
+from placement.models.standins import SHAPES, WINDOW, Shape, write
 
 __all__ = ["PUBLIC", "SHAPES", "WINDOW", "Shape", "write", "write_standin"]
+
+PUBLIC = tuple(name for name in SHAPES if name != "tiny")
+
+
+def write_standin(name: str, path: Path, fill: bool = False, layers: int | None = None) -> Path:
+    """Writes one of `SHAPES`. "tiny" takes 3 MB and loads in an instant."""
+    shape = SHAPES[name]
+    write(replace(shape, layers=layers or shape.layers), path, fill)
+    return path
 
 
 def write_projector(

@@ -7,13 +7,18 @@ from fit.launch import Engine
 from fit.shape import ModelShape
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
-from placement.models.store.declared import inspect_declared, locate_declared
-from placement.models.store.digests import combined, describe_mismatch, digest_of, known_digest
-from placement.models.store.disk import exclusively, require_room
+from placement.models.store.disk import (
+    combined,
+    describe_mismatch,
+    digest_of,
+    exclusively,
+    known_digest,
+    require_room,
+)
 from placement.models.store.hub_cache import HubFile
-from placement.models.store.inspection import Parts
+from placement.models.store.inspection import Parts, inspect_declared
 from placement.models.store.records import ConfigReader, ModelFiles
-from placement.models.store.sources import Located, SourceFile, concerning
+from placement.models.store.sources import Located, SourceFile, concerning, locate_declared
 
 
 def fetch(spec: ModelSpec, engine: Engine, ask: ConfigReader | None = None) -> ModelFiles:
@@ -50,13 +55,13 @@ def fetch(spec: ModelSpec, engine: Engine, ask: ConfigReader | None = None) -> M
 
 def verified_digest(spec: ModelSpec) -> str:
     """Hashes a fetched model's weights, and holds downloads to the digests that the Hub gives."""
-    main = locate_declared(spec) if spec.memory else Parts.of(spec).main
+    main = locate_declared(spec.source) if spec.memory else Parts.of(spec).main
     with concerning(spec.source):
         return _hash_weights(main)
 
 
 def _fetch_declared(spec: ModelSpec, shape: ModelShape) -> ModelFiles:
-    model = locate_declared(spec)
+    model = locate_declared(spec.source)
     with concerning(spec.source):
         _download(model.files)
     weights = tuple(file.path for file in model.weights)
@@ -88,7 +93,7 @@ def _require_room(parts: Parts, engine: Engine) -> None:
     needs = []
     for part in parts.used_by(engine):
         if missing := _missing(part.files):
-            from placement.models.store.download import bytes_to_download
+            from placement.models.store.hub import bytes_to_download
 
             needs += [(file.path, bytes_to_download(remote)) for file, remote in missing]
         if (converted := parts.conversion(part, engine)) and not converted.exists():
@@ -115,7 +120,7 @@ def _prepare(
 
 def _download(files: Iterable[SourceFile]) -> None:
     for file, remote in _missing(files):
-        from placement.models.store.download import download
+        from placement.models.store.hub import download
 
         download(file, remote)
 
@@ -126,7 +131,7 @@ def _fetch_weights(part: Located, pinned: str | None) -> tuple[Path, ...]:
     if pinned and (found := _hash_weights(part)) != pinned:
         problem = describe_mismatch(found, pinned)
         if fresh:
-            from placement.models.store.download import quarantine
+            from placement.models.store.hub import quarantine
 
             moved = [quarantine(file.path, remote) for file, remote in fresh]
             problem += f". The download is quarantined in {moved[0].parent}"
@@ -139,7 +144,7 @@ def _hash_weights(part: Located) -> str:
     for file in part.weights:
         digests.append(found := digest_of(file.path))
         if isinstance(file.origin, HubFile) and file.origin.sha256 not in (None, found):
-            from placement.models.store.download import require_digest
+            from placement.models.store.hub import require_digest
 
             require_digest(file.path, file.origin, found, file.origin.sha256 or "")
     return combined(digests)

@@ -1,7 +1,8 @@
 """A model's shape for each engine, from headers alone."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -12,22 +13,28 @@ from typing import BinaryIO, Self
 from fit.engines import BUILT_IN, DESCRIPTIONS, readers_of
 from fit.engines.description import FileFormat
 from fit.launch import Engine
-from fit.shape import ModelShape
+from fit.shape import ModelShape, declared_shape
 from placement.config.catalogue import ModelSpec
+from placement.config.catalogue.commands import Memory
 from placement.config.catalogue.schema import Task
 from placement.errors import ModelError
 from placement.headers import read_gguf, read_safetensors, shape_as_gguf, with_companions
-from placement.headers.config import is_understood
-from placement.headers.pooling import read_pooling
+from placement.headers.config import is_understood, read_pooling
 from placement.headers.safetensors import read_entries
 from placement.models.convert import support
 from placement.models.convert.support import Config, NotConvertibleError
-from placement.models.store.declared import inspect_declared
 from placement.models.store.disk import short_key, stamp_of
-from placement.models.store.likeness import likeness
+from placement.models.store.hub_cache import HubFile
 from placement.models.store.lora import Applied, LoraParts
 from placement.models.store.records import ConfigReader, Inspection
-from placement.models.store.sources import Located, SourceFile, UnusableError, concerning, locate
+from placement.models.store.sources import (
+    Located,
+    SourceFile,
+    UnusableError,
+    concerning,
+    locate,
+    locate_declared,
+)
 from placement.models.store.usage import conversion_folder
 
 _REMEMBERED = 4096
@@ -231,3 +238,48 @@ def _opened(files: Sequence[SourceFile]) -> Iterator[list[BinaryIO]]:
         with ThreadPoolExecutor(8) as pool:
             streams = list(pool.map(lambda file: stack.enter_context(file.open()), files))
         yield streams
+
+
+# JOINED from likeness.py:
+# Tells whether two machines hold the same model, without reading all of it.
+
+SAMPLES = 32
+SAMPLE_BYTES = 4096
+
+
+def likeness(parts: Iterable[Located]) -> str:
+    """Alike for copies of the same files, whatever their times. Raises ModelError."""
+    keys = []
+    for part in parts:
+        with concerning(part.source):
+            keys.append([_content_key(file) for file in part.files])
+    return short_key(keys)
+
+
+@lru_cache(maxsize=4096)
+def _content_key(file: SourceFile) -> str:
+    """Fine-tunes of one model share its size and header, so the weights are sampled too."""
+    if isinstance(file.origin, HubFile):
+        return file.origin.blob_id
+    size = file.origin.size
+    digest = hashlib.sha256(b"%d" % size)
+    with file.open() as stream:
+        for sample in range(SAMPLES):
+            stream.seek(max(0, size - SAMPLE_BYTES) * sample // (SAMPLES - 1))
+            digest.update(stream.read(SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+# JOINED from declared.py:
+# The files of a model whose memory is declared. Only its own server reads them.
+
+
+def inspect_declared(spec: ModelSpec, memory: Memory) -> Inspection:
+    model, engines = locate_declared(spec.source), readers_of("any")
+    present = all(file.present for file in model.files)
+    return Inspection(
+        shapes=dict.fromkeys(engines, declared_shape(memory.ram, memory.gpu)),
+        on_disk=frozenset(engines if present else ()),
+        likeness=likeness([model]),
+        fingerprint=short_key(model.identity, spec.source, spec.engine, memory.ram, memory.gpu),
+    )

@@ -107,6 +107,18 @@ def locate(
         return _on_disk(source, parsed, role)
 
 
+def locate_declared(source: str) -> Located:
+    """`locate` for a command's model. Its files may be in any format, so a local file is taken as
+    it is, and the files of a local folder are not listed."""
+    path = parse_source(source)
+    with concerning(source):
+        if isinstance(path, Path) and path.is_dir():
+            return Located(source=source, weights=())
+        if isinstance(path, Path) and path.is_file():
+            return Located(source=source, weights=(SourceFile(path, stamp_of(path)),))
+    return locate(source)
+
+
 def _on_hub(source: str, hub_source: HubSource, role: _Role, offline: bool) -> Located:
     repo = hub_source.repo
     listing = hub_cache.cached_listing(repo, hub_cache.cached_commit(hub_source))

@@ -12,10 +12,9 @@ from pathlib import Path
 
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
-from placement.models.store.declared import locate_declared
 from placement.models.store.disk import exclusively, short_key
 from placement.models.store.hub_cache import HubFile, repo_folder
-from placement.models.store.sources import SourceFile, locate
+from placement.models.store.sources import SourceFile, locate, locate_declared
 from placement.storage.home import roost_home
 
 
@@ -46,7 +45,7 @@ def holdings_of(spec: ModelSpec) -> Holdings:
             lora = source not in (spec.source, spec.projector, spec.draft)
             projector = source == spec.projector != spec.source
             if spec.memory and not on_hub:
-                files = locate_declared(spec).files
+                files = locate_declared(spec.source).files
             else:
                 files = locate(source, projector, offline=True, lora=lora).files
         except ModelError as error:

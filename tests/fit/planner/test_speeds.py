@@ -19,11 +19,11 @@ from placement.hardware.file import Hardware
 from placement.hardware.hypothetical import hypothetical_snapshot
 from placement.hardware.named_models import named_shapes
 from placement.headers import read_gguf
-from placement.models.standins import write_standin
 from serve_apps.selftest import gpu as selftest
 from serve_apps.selftest.bench import BenchModel
 from serve_apps.selftest.report import Trial
 from tests.support.clusters import ask, cluster, gguf, node
+from tests.support.standins import write_standin
 
 LLAMA = Engine.LLAMA_CPP
 

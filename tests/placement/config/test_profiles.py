@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from placement.config.catalogue import Catalogue, load_catalogue
-from placement.config.catalogue.json_schemas import Unbounded, longest_chars, validator_of
+from placement.config.catalogue.profiles import Unbounded, longest_chars, validator_of
 from placement.errors import InputError
 from roost.cli.profiles import profile_notices
 

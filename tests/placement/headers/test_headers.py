@@ -14,7 +14,7 @@ from placement.headers import (
     shape_as_gguf,
     with_companions,
 )
-from placement.headers.ggml_types import BY_ID
+from placement.headers.gguf_file import BY_ID
 from tests.support import configs, models
 from tests.support.header_files import CountingFile, gguf_bytes, gguf_file
 from tests.support.standins import save, shape_of, write_standin

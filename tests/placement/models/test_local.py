@@ -11,7 +11,7 @@ from fit.engines import BUILT_IN
 from fit.launch import Engine
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
-from placement.models.store import digests, fetch, inspect, verify
+from placement.models.store import disk, fetch, inspect, verify
 from placement.models.store.layout import choose_gguf, safetensors_files
 from roost.cli import main
 from tests.support.checkpoints import CONFIG, write_checkpoint
@@ -132,8 +132,8 @@ def test_a_users_file_that_misses_its_pin_is_refused_and_left_alone(model, tiny)
 
 def test_a_file_is_hashed_once_even_across_restarts(model, tiny, monkeypatch):
     verify(model, sha256(tiny))
-    monkeypatch.setattr(digests, "_known", {})
-    monkeypatch.setattr(digests, "hash_file", lambda path: pytest.fail("hashed again"))
+    monkeypatch.setattr(disk, "_known", {})
+    monkeypatch.setattr(disk, "hash_file", lambda path: pytest.fail("hashed again"))
     assert fetch(spec_of(model, sha256=sha256(tiny)), LLAMA).sha256 == sha256(tiny)
 
 
@@ -153,7 +153,7 @@ def test_a_corrupt_digest_record_is_replaced(model, tiny, home, monkeypatch, rec
     verify(model, sha256(tiny))
     (path,) = home.glob("digests/*")
     path.write_bytes(record)
-    monkeypatch.setattr(digests, "_known", {})
+    monkeypatch.setattr(disk, "_known", {})
     verify(model, sha256(tiny))
     assert json.loads(path.read_text())["sha256"] == sha256(tiny)
 
@@ -174,7 +174,8 @@ def test_pull_goes_on_past_a_broken_model(model, tiny, tmp_path, capsys):
 
 def test_inspecting_loads_nothing_heavy(tmp_path):
     script = (
-        "import sys; from placement.config.catalogue import ModelSpec; from placement import store;"
+        "import sys; from placement.config.catalogue import ModelSpec; "
+        "from placement.models import store;"
         "store.inspect(ModelSpec(source=sys.argv[1]));"
         "print(sorted({'numpy', 'gguf', 'huggingface_hub.hf_api', 'ray'} & set(sys.modules)))"
     )

@@ -1,19 +1,80 @@
-"""Which of an instance's requests run now, and what their traffic says about the instance."""
+"""Decides which of an instance's requests run now, within its engine's slots and KV pool."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
+from typing import Literal
 
 from fit.launch import Launch
 from placement.node.commands import Admit, CountPrompt, NodeCommand, SetAside
-from placement.node.pool import KvPool, Ticket
 
+REACTION_S = 3.0
+"""The worst-case time to react to a filling pool: take a reading, then stop a request."""
+LEAST_TOKENS_PER_S = 50.0
 PASSING = 16
-"""How far down the queue a request may be and still pass others that the pool has no room for."""
+"""Only this many requests at the head of the queue may overtake one that does not fit the pool."""
 FOR_A_SLOT, FOR_THE_POOL = "a slot", "room in the KV pool"
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
+class Ticket:
+    """One request at an instance, running or waiting."""
+
+    prompt_tokens: int
+    """An upper bound until it has been counted."""
+    output_tokens: int | None
+    resumable: bool = False
+    sequences: int = 1
+    arrived_at: float
+    key: str = ""
+    """The name of the key that it came with."""
+    rank: tuple[int, int] = (0, 0)
+    """Its place in the queue: its fair-queueing round, and then its request number."""
+    admitted_at: float = 0.0
+    set_aside_at: float | None = None
+    count: Literal["unasked", "asked", "done"] = "unasked"
+    decoded_tokens: int = 0
+    leaving: bool = False
+    """It is being set aside, and still holds its tokens."""
+
+
+@dataclass(slots=True, kw_only=True)
+class KvPool:
+    """Predicts whether requests fit together in a KV pool whose overflow would fail them all.
+
+    Requests are judged by the tokens that they hold and are about to generate, since one can be set
+    aside before the pool fills. Those that cannot be set aside must fit even at their longest.
+    """
+
+    tokens: int
+    context: int
+    slots: int
+    tokens_per_s: float = LEAST_TOKENS_PER_S
+    """The fastest that one request has been seen to decode."""
+
+    def holds(self, tickets: Collection[Ticket], reactions: int = 1) -> bool:
+        """Whether the requests fit for the next `reactions` times `REACTION_S`."""
+        reserved = [self._most(ticket) for ticket in tickets if not ticket.resumable]
+        ahead = int(REACTION_S * self.tokens_per_s)
+        if not reserved:  # All can resume after an overflow, so cap the margin on a fast engine.
+            ahead = min(ahead, self.tokens // (4 * self.slots))
+        soon = sum(self._soon(ticket, reactions * ahead) for ticket in tickets)
+        return max(soon, sum(reserved)) <= self.tokens
+
+    def _most(self, ticket: Ticket) -> int:
+        most = self.context * ticket.sequences
+        if ticket.output_tokens is None:
+            return most
+        return min(most, ticket.prompt_tokens + ticket.output_tokens)
+
+    def _soon(self, ticket: Ticket, ahead: int) -> int:
+        if ticket.sequences > 1:
+            return self._most(ticket)
+        return min(self._most(ticket), ticket.prompt_tokens + ticket.decoded_tokens + ahead)
+
+
 class Admission:
-    """Keys take turns, within the engine's slots and its KV pool.
+    """One instance's request queue, with fair queueing among keys, and its traffic statistics.
 
     Each key's own requests are first come, first served. `waiting` is kept in order of rank.
     """
@@ -33,13 +94,12 @@ class Admission:
         """Time in which a larger pool would have let another request run."""
         self._pool = KvPool(tokens=launch.pool_tokens, context=launch.context, slots=launch.slots)
         self._silent_s = 0.0
-        """Spent without progress on clients that gave up, which would otherwise hide a hang."""
-        self._busy_s = 0.0
-        self._busy_since = self._moved_at = now
+        """Time without progress on abandoned requests, kept so that retries hide no hang."""
+        self._moved_at = now
         self._short_since: float | None = None
         self._last_prompt_tokens = 0
-        self._turn = 0
-        """The latest turn that was admitted."""
+        self._round = 0
+        """The highest round that has been admitted."""
 
     @property
     def waiting_for(self) -> str:
@@ -49,14 +109,14 @@ class Admission:
 
     def arrive(self, now: float, request: int, ticket: Ticket) -> list[NodeCommand]:
         self.arrived += 1
-        ticket.rank = self._next_turn(ticket.key), request
+        ticket.rank = self._next_round(ticket.key), request
         self._enqueue(request, ticket)
         return self._review(now)
 
-    def displaced_by(self, key: str) -> int | None:
-        """The last in line, if a new request of this key would come before it."""
+    def request_to_drop(self, key: str) -> int | None:
+        """The last request in a full queue, if a new request of `key` would rank before it."""
         request, last = next(reversed(self.waiting.items()))
-        return request if last.rank[0] > self._next_turn(key) else None
+        return request if last.rank[0] > self._next_round(key) else None
 
     def longest_wait_s(self, now: float) -> float:
         if not self.waiting:
@@ -70,7 +130,7 @@ class Admission:
         return self._review(now)
 
     def decoded(self, now: float, counts: Sequence[int], tokens_per_s: float) -> list[NodeCommand]:
-        """The engine does not say whose each count is. The longest running have the most."""
+        """Record generated tokens. Counts have no ids, so older requests get the larger ones."""
         self._pool.tokens_per_s = max(self._pool.tokens_per_s, tokens_per_s)
         most_first = sorted(counts, reverse=True)[: len(self.running)]
         for ticket, count in zip_longest(self.running.values(), most_first):
@@ -78,7 +138,7 @@ class Admission:
         return self._review(now)
 
     def set_aside(self, now: float, request: int, overflowed: bool) -> list[NodeCommand]:
-        """It waits again, ahead of all that were behind it, for room for what it had."""
+        """Queue a running request again at its old rank. Its output now counts as its prompt."""
         if ticket := self._leave(now, request):
             ticket.prompt_tokens += ticket.decoded_tokens
             ticket.decoded_tokens, ticket.leaving, ticket.set_aside_at = 0, False, now
@@ -102,7 +162,7 @@ class Admission:
         return self._review(now)
 
     def overdue(self, now: float, queue_timeout: float, drain_timeout: float) -> list[int]:
-        """Those behind a queue that has stood still. A begun answer is given much longer."""
+        """The requests whose queue has not moved in time. One set aside gets `drain_timeout`."""
         return [
             request
             for request, ticket in self.waiting.items()
@@ -114,28 +174,25 @@ class Admission:
         ]
 
     def clear(self) -> tuple[list[int], list[int]]:
-        """Drop every request. Returns those that the engine has had, and the others."""
+        """Drop every request. Returns those that the engine has seen, and then the others."""
         had = [*self.running, *(r for r, t in self.waiting.items() if t.set_aside_at is not None)]
         tickets, self.running, self.waiting = self.waiting, {}, {}
         return had, [request for request in tickets if request not in had]
 
-    def busy_s(self, now: float) -> float:
-        return self._busy_s + (now - self._busy_since if self.running else 0.0)
-
     def drain_s(self, now: float) -> float:
-        """Expected time to finish all that it has. An overdue request is taken to be half done."""
+        """Expected time to finish all requests. One past the usual time is assumed half done."""
         ages = [now - ticket.admitted_at for ticket in self.running.values()]
         longest = max((max(self.service_s - age, age / 2, 1e-3) for age in ages), default=0.0)
         return longest + self.service_s * len(self.waiting) / self.concurrency
 
-    def _next_turn(self, key: str) -> int:
-        """A key's requests are two turns apart, so a key with none here goes in between, next.
+    def _next_round(self, key: str) -> int:
+        """The round for a new request. A key's are two apart, so a new key fits in between.
 
         Only requests that are still here count, so one that was cancelled costs its key nothing.
         """
         tickets = chain(reversed(self.waiting.values()), reversed(self.running.values()))
         after_its_own = next((ticket.rank[0] + 2 for ticket in tickets if ticket.key == key), 0)
-        return max(self._turn + 1, after_its_own)
+        return max(self._round + 1, after_its_own)
 
     def _enqueue(self, request: int, ticket: Ticket) -> None:
         last = next(reversed(self.waiting.values()), ticket)
@@ -146,7 +203,6 @@ class Admission:
     def _leave(self, now: float, request: int) -> Ticket | None:
         ticket = self.running.pop(request, None)
         if ticket and not self.running:
-            self._busy_s += now - self._busy_since
             self.idle_since = now
         return ticket
 
@@ -158,7 +214,7 @@ class Admission:
         return commands
 
     def _fits(self, tickets: Mapping[int, Ticket], reactions: int) -> bool:
-        """A lone request always does: the engine ends it at the context."""
+        """Whether they fit the pool together. One alone always does: it ends at the context."""
         if len(tickets) < 2 or not self.shared_pool:
             return True
         return self._pool.holds(tickets.values(), reactions)
@@ -177,17 +233,17 @@ class Admission:
             yield SetAside(instance=self.instance, request=youngest)
 
     def _fill(self, now: float) -> Iterator[Admit | CountPrompt]:
-        """A request is passed only while those ahead of it keep it out, so it cannot starve."""
+        """Admit requests. To prevent starvation, one is overtaken only if older ones block it."""
         passed = 0
         while len(self.running) < self.concurrency and passed < min(PASSING, len(self.waiting)):
             request, ticket = next(islice(self.waiting.items(), passed, None))
             rivals = {**self.running, request: ticket}
-            # Twice the margin, so that it is not set aside again at once.
+            # Admit with twice the margin of `_relieve`, so that it is not set aside at once.
             if self._fits(rivals, reactions=2):
                 if not self.running:
-                    self._busy_since, self.progressed_at = now, now - self._silent_s
+                    self.progressed_at = now - self._silent_s
                 ticket.admitted_at = self._moved_at = now
-                self._turn = max(self._turn, ticket.rank[0])
+                self._round = max(self._round, ticket.rank[0])
                 self.running[request] = self.waiting.pop(request)
                 yield Admit(request=request)
                 continue
@@ -198,6 +254,7 @@ class Admission:
             passed += 1
 
     def _count(self, tickets: Mapping[int, Ticket]) -> Iterator[CountPrompt]:
+        """Ask for exact prompt lengths, since the upper bounds may be all that keeps one out."""
         for request, ticket in tickets.items():
             if ticket.count == "unasked":
                 ticket.count = "asked"

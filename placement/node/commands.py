@@ -1,4 +1,4 @@
-"""What a node's machine asks its shell to do."""
+"""The node machine's output: the commands that it asks its shell to perform."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,7 +15,7 @@ class SendReport:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TickSoon:
-    """Tick once more after `delay_s`, ahead of the steady beat."""
+    """Send one extra tick after `delay_s`, besides the regular ones."""
 
     delay_s: float
 
@@ -43,7 +43,7 @@ class WakeEngine:
 class KillEngine:
     instance: str
     save: bool = False
-    """It is sound and idle, so its conversations are to be saved first."""
+    """Save the engine's conversations first. Set only if it is healthy and idle."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,14 +53,14 @@ class Admit:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Redirect:
-    """Not here: route it again. The request has ended on this node."""
+    """The instance cannot take this request, so the gateway must route it again."""
 
     request: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Refuse:
-    """The instance's queue is full, or has stood still. The request has ended on this node."""
+    """Fail a request with an error, because the instance's queue is full or has stopped moving."""
 
     request: int
     code: Literal["queue_full", "queue_timeout"]
@@ -69,7 +69,7 @@ class Refuse:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SetAside:
-    """Take a running request from its engine, to go on when it is admitted again."""
+    """Take a running request out of its engine. It resumes when it is admitted again."""
 
     instance: str
     request: int
@@ -86,7 +86,7 @@ class Abort:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CountPrompt:
-    """Replace the upper bound on a prompt's tokens, which is holding a request back."""
+    """Count a prompt's tokens exactly, because its upper bound is keeping a request waiting."""
 
     instance: str
     request: int

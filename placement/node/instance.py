@@ -15,9 +15,9 @@ from placement.protocol.reports import Activity, InstanceReport, Pause, Phase
 BLOAT_FACTOR = 1.25
 BLOAT_SLACK_BYTES = 64 * MiB
 PARKED_SLACK_BYTES = 1 * MiB
-"""A parked process still touches a few pages."""
+"""Added to a parked instance's claims, since its process still touches a few pages."""
 SAVED_SHARE = 0.05
-"""About what saving and restoring a conversation costs, beside reading it again."""
+"""The cost of saving and restoring a conversation, as a share of prefilling it again."""
 _PARKED = frozenset({Phase.PARKING, Phase.PARKED, Phase.WAKE_QUEUED})
 
 
@@ -27,6 +27,7 @@ def _idle(sha256: str | None) -> Activity:
 
 
 def larger(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
+    """The larger of two claims in each pool."""
     return {key: max(first.get(key, 0), second.get(key, 0)) for key in {**first, **second}}
 
 
@@ -50,10 +51,10 @@ class Instance:
         self.pause: Pause | None = None
         self.requests = Admission(self.id, order.placement.launch, now)
         self.evicted_for: str | None = None
-        self.follows = order.placement.parts[0].node != node
-        """It is a later part of a split instance, so its requests run on another node."""
+        self.is_later_part = order.placement.parts[0].node != node
+        """True for a later part of a split instance, whose requests run on another node."""
         self.peers: tuple[str, ...] | None = None
-        if self.follows or len(order.placement.parts) == 1:
+        if self.is_later_part or len(order.placement.parts) == 1:
             self.peers = ()
         self.address = ""
         self._foreign_bytes: Mapping[str, int] = {}
@@ -63,7 +64,7 @@ class Instance:
 
     @property
     def in_use(self) -> bool:
-        return self.follows or bool(self.requests.running)
+        return self.is_later_part or bool(self.requests.running)
 
     def enter(self, phase: Phase, now: float) -> None:
         self.phase, self.since = phase, now
@@ -79,11 +80,12 @@ class Instance:
         self.placement = self.placement.parked_as(drops_weights)
         self.part = replace(self.part, parked_claims=self.placement.parts[0].parked_claims)
 
-    def growth(self, claims: Mapping[str, int]) -> dict[str, int]:
+    def extra_bytes(self, claims: Mapping[str, int]) -> dict[str, int]:
+        """The bytes that `claims` would add to its present claims, by pool."""
         return {k: v - have for k, v in claims.items() if v > (have := self.claims.get(k, 0))}
 
     def observe(self, sample: Sample) -> None:
-        """Take in a sample. A claim never stays below what is really held."""
+        """Update `seen` from a sample, and raise any claim that is below what is really held."""
         reading = self.phase, sample.held.get(self.id), sample.seen.get(self.id)
         if self.phase is Phase.RELEASING or reading == self._last_reading:
             return
@@ -96,14 +98,14 @@ class Instance:
                     self._outgrow(key, held)
 
     def unattributed(self, sample: Sample) -> list[str]:
-        """Its GPUs on which the driver gives no figure for it."""
+        """Those of its GPUs on which the driver reports no per-process figure for it."""
         held = sample.held.get(self.id, {})
         return [key for key in self.part.gpus if key in self.planned and key not in held]
 
     def credit(self, sample: Sample, unexplained: Mapping[str, int]) -> None:
-        """Take as its own whatever has appeared on a GPU since its phase began, up to its claim.
+        """With no per-process figure, attribute a GPU's rise since this phase began to it.
 
-        After its exit, that is the memory which has yet to come back.
+        The credit is capped at its claim. After its exit, it is the memory that is not back yet.
         """
         releasing = self.phase is Phase.RELEASING
         for key in self._last_held if releasing else self.unattributed(sample):
@@ -133,7 +135,7 @@ class Instance:
         if self.phase is Phase.WAKING and placement.drops_weights:
             self._learn(replace(self.measured, reload_s=took_s), wake_s=took_s)
         elif self.phase is Phase.WAKING:
-            # It keeps the RAM that it parked in, so its next park is only the same copy backwards.
+            # It keeps its pinned RAM, so its next park should take no longer than this wake.
             park_s = min(placement.park_s, took_s)
             self._learn(replace(self.measured, wake_s=took_s), wake_s=took_s, park_s=park_s)
         elif measurable and gpus and whole and all(key in held for key in gpus):
@@ -141,12 +143,12 @@ class Instance:
             self._learn(replace(self.measured, start_s=took_s, gpu_bytes=taken), start_s=took_s)
         else:
             self._learn(replace(self.measured, start_s=took_s), start_s=took_s)
-        if self.follows:  # It takes its memory only once the first part loads.
+        if self.is_later_part:  # A later part takes its memory only once the first part loads.
             return None
         return next((k for k in gpus if k in held and held[k] < self.planned[k] / 3), None)
 
     def parked(self, took_s: float, sample: Sample) -> bool:
-        """Lower its claims to what it still holds. False if that frees under half of the plan."""
+        """Lower its claims after a park. False if it freed less than half of what was planned."""
         expected = self.part.parked_claims or {}
         held = self._credited | self._charged(sample)
         left = {k: held[k] + PARKED_SLACK_BYTES if k in held else v for k, v in self.claims.items()}
@@ -187,7 +189,6 @@ class Instance:
             arrived=requests.arrived,
             running=len(requests.running),
             waiting=len(requests.waiting),
-            busy_s=requests.busy_s(now),
             idle_s=0.0 if requests.running else now - requests.idle_since,
             drain_s=requests.drain_s(now) if requests.running else 0.0,
             service_s=requests.service_s,
@@ -200,10 +201,11 @@ class Instance:
         )
 
     def _charged(self, sample: Sample) -> dict[str, int]:
-        """What it holds, less mapped files that the kernel may take at no cost.
+        """The bytes that it holds, less mapped files that the kernel can reclaim at no cost.
 
-        Those are a parked engine's, and those of one on a GPU: it maps its whole file in order to
-        copy from it, and the weights that stay in RAM are in its planned claim.
+        A parked engine's mapped files are reclaimable. So are a GPU engine's: it maps its whole
+        file only to copy from it, and the weights that stay in RAM are already in its planned
+        claim.
         """
         held = dict(sample.held.get(self.id, {}))
         if sample.unified:  # Its figure for RAM includes what it holds on the GPU.
@@ -214,6 +216,7 @@ class Instance:
         return held
 
     def _outgrow(self, key: str, held: int) -> None:
+        """Record that it holds more in a pool than was planned."""
         self.part = replace(self.part, claims={**self.part.claims, key: held})
         measured = self.measured
         if key == RAM:

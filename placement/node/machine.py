@@ -1,7 +1,7 @@
 """The node's state machine: `step(now, event) -> commands`.
 
-It checks each plan again on a fresh sample, and may turn it down. Its shell must tick it every
-`tick_s`, which is what drives every deadline.
+It checks each of the scheduler's plans again on a fresh sample, and may reject it. Its shell must
+tick it every `tick_s`, since ticks drive every deadline.
 """
 
 from collections.abc import Mapping
@@ -12,27 +12,20 @@ from fit.snapshot import Capabilities
 from placement.config.catalogue import Catalogue, Policy
 from placement.node import commands as do
 from placement.node import events as on
-from placement.node import watchdog
+from placement.node.admission import Ticket
 from placement.node.instance import Instance
 from placement.node.lifecycle import Lifecycle
 from placement.node.memory import NodeMemory
-from placement.node.pool import Ticket
 from placement.probes.sample import Sample
 from placement.protocol import orders
-from placement.protocol.reports import (
-    DRAINING,
-    LOADING,
-    QUEUED,
-    NodeReport,
-    Phase,
-)
+from placement.protocol.reports import DRAINING, LOADING, QUEUED, NodeReport, Phase
 
 WATCH_S = 3.0
-"""How long after a probe each instance that goes idle is reported at once."""
+"""For this long after a probe, the node reports at once whenever an instance goes idle."""
 LEASE_S = 2.0
 """How long an instance is kept for waiters that were sent to it and have not arrived."""
 ARRIVALS_S = 0.002
-"""How long a node that is being watched gathers an instance's first arrivals into one report."""
+"""While a probe is in effect, an instance's first arrivals are reported within this time."""
 
 
 class Node:
@@ -80,8 +73,8 @@ class Node:
                 self._adopt(event.catalogue)
             case on.NodeTicked():
                 self.memory.observe(event.sample)
-                watchdog.expire(self._life, self.policy, self.tick_s)
-                watchdog.shed(self._life)
+                self._life.expire(self.policy, self.tick_s)
+                self._life.shed()
             case on.OrderReceived():
                 self.memory.observe(event.sample)
                 self._receive(event.order, event.objection)
@@ -91,7 +84,7 @@ class Node:
         return True
 
     def _adopt(self, catalogue: Catalogue) -> None:
-        """Pins and priorities change without a restart, and decide what is shed."""
+        """Apply a catalogue. Pins and priorities, which decide what is shed, need no restart."""
         self.policy, self.memory.policy = catalogue.policy, catalogue.policy.fit
         for instance in self.instances.values():
             if spec := catalogue.models.get(instance.model):
@@ -104,13 +97,13 @@ class Node:
             self._life.out.append(do.Redirect(request=event.request))
             return
         if len(instance.requests.waiting) >= self.policy.max_queue:
-            displaced = instance.requests.displaced_by(event.key)
-            refused = event.request if displaced is None else displaced
+            dropped = instance.requests.request_to_drop(event.key)
+            refused = event.request if dropped is None else dropped
             message = f"The queue of {instance.model} is full."
             self._life.out.append(do.Refuse(request=refused, code="queue_full", message=message))
-            if displaced is None:
+            if dropped is None:
                 return
-            self._life.out += instance.requests.end(self._life.now, displaced, 0.0)
+            self._life.out += instance.requests.end(self._life.now, dropped, 0.0)
         ticket = Ticket(
             prompt_tokens=event.prompt_tokens,
             output_tokens=event.output_tokens,
@@ -120,13 +113,14 @@ class Node:
             key=event.key,
         )
         self._life.out += instance.requests.arrive(self._life.now, event.request, ticket)
-        # Its lease holds others back until the scheduler hears that its waiters are here.
+        # Report early: the lease blocks other models until the scheduler hears of this arrival.
         leased = self._life.now < instance.since + LEASE_S
         if leased and self._reporting_at <= self._life.now < self._watched_until:
             self._reporting_at = self._life.now + ARRIVALS_S
             self._life.out.append(do.TickSoon(delay_s=ARRIVALS_S))
 
     def _update(self, instance: Instance, event: on.NodeEvent) -> bool:
+        """Apply an event about one instance. True if the scheduler should hear of it."""
         now, requests = self._life.now, instance.requests
         match event:
             case on.RequestEnded():
@@ -139,11 +133,9 @@ class Node:
                 self._life.out += requests.set_aside(now, event.request, event.overflowed)
             case on.EngineProgressed():
                 requests.progressed_at = now
-                if event.decoded_tokens is not None:
+                if (counts := event.decoded_tokens) is not None:
                     requests.engine_is_short = event.pool_is_short
-                    self._life.out += requests.decoded(
-                        now, event.decoded_tokens, event.tokens_per_s
-                    )
+                    self._life.out += requests.decoded(now, counts, event.tokens_per_s)
                 instance.activity = replace(
                     instance.activity,
                     stage=event.stage,
@@ -157,7 +149,7 @@ class Node:
                 instance.saves = event.saves
                 instance.activity = replace(instance.activity, sha256=event.sha256)
                 requests.concurrency, requests.shared_pool = event.concurrency, event.shared_pool
-                return instance.follows
+                return instance.is_later_part
             case on.EngineReadied() if instance.phase in LOADING:
                 self.memory.observe(event.sample)
                 self._life.ready(instance, event.measurable)
@@ -183,6 +175,7 @@ class Node:
         return False
 
     def _receive(self, order: orders.Order, objection: str | None) -> None:
+        """Perform an order, unless it is old, repeated or out of sequence."""
         if order.boot != self.boot or order.epoch < self._epoch:
             return
         if order.epoch > self._epoch:
@@ -196,9 +189,8 @@ class Node:
             case orders.Inspect() | orders.Prefetch():
                 self._life.out.append(action)
             case orders.Start():
-                instance = self.instances[action.instance] = Instance(
-                    self.name, action, self._life.now
-                )
+                instance = Instance(self.name, action, self._life.now)
+                self.instances[instance.id] = instance
                 if objection:
                     self._life.withdraw(instance, objection)
                     return
@@ -226,7 +218,7 @@ class Node:
 
     def _report(self) -> NodeReport:
         self._reports += 1
-        sample = self.memory.sample
+        sample, now = self.memory.sample, self._life.now
         return NodeReport(
             node=self.name,
             boot=self.boot,
@@ -238,8 +230,6 @@ class Node:
             unified=sample.unified,
             cores=sample.cores,
             engines=self.engines,
-            instances=tuple(
-                instance.report(self._life.now) for instance in self.instances.values()
-            ),
+            instances=tuple(instance.report(now) for instance in self.instances.values()),
             endings=tuple(self._life.endings),
         )

@@ -15,7 +15,7 @@ CHANGING_GPU = LOADING | {Phase.PARKING}
 
 class NodeMemory:
     def __init__(self, sample: Sample, instances: Collection[Instance], policy: FitPolicy) -> None:
-        """`instances` is a live view of the node's."""
+        """`instances` is a live view of the node's instances, not a copy."""
         self.sample = sample
         self.policy = policy
         self._instances = instances
@@ -41,11 +41,14 @@ class NodeMemory:
         return room_bytes(pool, holdings, self.policy)
 
     def unclaimed_ram_bytes(self) -> int:
-        """What is left once the loads that wait for room have had theirs; 0 if unknown."""
-        queued = (i.growth(i.part.claims).get(RAM, 0) for i in self._instances if i.phase in QUEUED)
+        """The room in RAM, less what queued loads will claim. Unknown room counts as 0."""
+        queued = (
+            i.extra_bytes(i.part.claims).get(RAM, 0) for i in self._instances if i.phase in QUEUED
+        )
         return (self.room(self.sample.ram) or 0) - sum(queued)
 
     def shortfall(self, need: Mapping[str, int]) -> str | None:
+        """A message naming a pool that lacks room for `need`, or None if it all fits."""
         pools = {pool.key: pool for pool in (self.sample.ram, *self.sample.gpus)}
         for key, size in need.items():
             room = self.room(pools[key]) if key in pools else None
@@ -56,10 +59,10 @@ class NodeMemory:
         return None
 
     def gpu_taken(self, instance: Instance) -> bool:
-        """Whether it must wait for another engine that is changing one of its GPUs' memory.
+        """Whether the instance must wait for another that is loading or parking on its GPUs.
 
-        A start may overlap only a park or a wake, and only where the driver says whose each byte
-        is. A wake then need not sit out a neighbour's long start.
+        A start may overlap a park or a wake, so that a wake need not sit out a long start, but only
+        if the driver reports memory per process. Nothing else may overlap.
         """
         gpus, starts = set(instance.part.gpus), instance.phase is Phase.START_QUEUED
         for other in self._instances:
@@ -70,7 +73,7 @@ class NodeMemory:
         return False
 
     def running_out(self, pool: Pool) -> bool:
-        """Whether claims are over its limit, or other programs have eaten half of its headroom."""
+        """Whether claims exceed the pool's limit, or other programs use half of its headroom."""
         room = self.room(pool)
         if room is None or room >= 0:
             return False
@@ -78,8 +81,8 @@ class NodeMemory:
         over_limit = pool.limit_bytes is not None and claimed > pool.limit_bytes
         return over_limit or -room > headroom_bytes(pool, self.policy) // 2
 
-    def missed_least(self, key: str) -> list[Instance]:
-        """The unpinned instances at rest in a pool, in the order in which to give them up."""
+    def shedding_order(self, key: str) -> list[Instance]:
+        """The unpinned ready or parked instances in a pool, in the order in which to stop them."""
         return sorted(
             (
                 instance

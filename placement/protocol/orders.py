@@ -8,7 +8,7 @@ from fit.plan import Placement, Victim
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Probe:
-    """Report now, and for a while also whenever an instance goes idle."""
+    """Report now, and for the next few seconds also whenever an instance goes idle."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,9 +34,9 @@ class Start:
     placement: Placement
     victims: tuple[Victim, ...] = ()
     revision: str = ""
-    """Of the model's settings."""
+    """The digest of the model's settings, from `revision_of`."""
     fingerprint: str = ""
-    """Of the files that the plan was made for."""
+    """Identifies the files that the plan was made for."""
     priority: int = 0
     pinned: bool = False
 
@@ -54,7 +54,7 @@ class Evict:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Withdraw:
-    """Give up a start or wake that still waits for room, and let its draining victims serve on."""
+    """Cancel a start or wake that still waits for room. Its draining victims serve again."""
 
     instance: str
 
@@ -81,7 +81,7 @@ Action = Probe | Inspect | Prefetch | Start | Wake | Evict | Withdraw | Proceed 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Order:
     boot: int
-    """The run of the node that it is meant for."""
+    """The `NodeReport.boot` of the node's run that this order is for."""
     epoch: int
     """The run of the scheduler that gave it. A later run has a higher epoch."""
     number: int

@@ -1,4 +1,4 @@
-"""What a node tells the scheduler. Each report is whole, so losing one loses nothing."""
+"""What a node tells the scheduler. Each report has the full state, so a lost one does no harm."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -44,12 +44,12 @@ STOPPED = frozenset({Phase.STOPPING, Phase.RELEASING})
 GOING = STOPPED | {Phase.DRAINING_TO_STOP}
 
 Pause = Literal["taking turns", "suspended"]
-"""Why an engine's process is not running: Roost shares the cores out, or something stopped it."""
+"""Why an engine's process is paused: for core sharing, or because something else stopped it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Activity:
-    """What only status needs to know of an instance."""
+    """Details of an instance that only status uses."""
 
     sha256: str | None = None
     stage: str = ""
@@ -59,7 +59,7 @@ class Activity:
 
 @dataclass(slots=True, kw_only=True)
 class InstanceReport:
-    """Never changed once made. It is not frozen, which would triple the cost of every report."""
+    """Treat it as immutable. It is not frozen because that would triple the cost of a report."""
 
     id: str
     placement: Placement
@@ -71,7 +71,7 @@ class InstanceReport:
     seen: Mapping[str, int] = field(default_factory=dict)
     measured: Measured = field(default_factory=Measured)
     bloated: bool = False
-    """It has grown well past its plan."""
+    """The instance holds far more memory than was planned."""
     pid: int | None = None
     address: str = ""
     """Where the first part of a split instance reaches this one."""
@@ -87,24 +87,23 @@ class InstanceReport:
     pause: Pause | None = None
     pool_wait_s: float = 0.0
     """Time in which a larger KV pool would have let another request run, since it started."""
-    busy_s: float = 0.0
-    """Time with a request running, since it started."""
     idle_s: float = 0.0
     drain_s: float = 0.0
     service_s: float = 0.0
     """How long its recent requests ran."""
     cache_s: float = 0.0
+    """The prefill time that would be lost with its cached conversations."""
     activity: Activity = field(default_factory=Activity)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Ending:
-    """An instance that is gone, or a start that the node turned down."""
+    """An instance that ended without an order to stop, or a start that the node rejected."""
 
     instance: str
     model: str
     phase: Phase
-    """The one that it failed in."""
+    """The phase that the instance was in."""
     reason: str
     failure: Failure | None = None
 
@@ -117,7 +116,7 @@ class NodeReport:
     number: int
     epoch: int
     acknowledged: int
-    """The last order of that epoch that this report reflects."""
+    """The number of the last order of `epoch` that this report reflects."""
     ram: Pool
     gpus: tuple[Pool, ...] = ()
     unified: bool = False
@@ -125,4 +124,4 @@ class NodeReport:
     engines: Mapping[Engine, Capabilities]
     instances: tuple[InstanceReport, ...] = ()
     endings: tuple[Ending, ...] = ()
-    """The recent ones that the scheduler did not order."""
+    """The most recent ones. Each is repeated in later reports."""

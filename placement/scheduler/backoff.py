@@ -1,4 +1,4 @@
-"""What follows when an instance fails: one more try, then ever longer pauses."""
+"""Handles an instance's failure: a failed load is retried once, and then pauses grow longer."""
 
 from dataclasses import asdict
 from math import inf
@@ -20,12 +20,13 @@ RAISE_FACTOR = 1.15
 LONGEST_PAUSE_S = 60.0
 FREE_CRASHES = 3
 HEALTHY_AFTER_S = 10.0
-"""An instance that has answered, or stays ready this long, clears its model's record of crashes."""
+"""An instance that answers a request, or is ready this long, resets its model's crash count."""
 
 
-def take_ending(
+def handle_ending(
     cluster: SchedulerState, model: ModelState, ending: Ending, last: InstanceReport
 ) -> None:
+    """Record an instance's unordered end, and decide when its model may be started again."""
     failure, node = ending.failure, last.placement.parts[0].node
     if failure is None:
         cluster.note(model.name, f"{model.name} was dropped while {ending.phase}: {ending.reason}.")
@@ -34,7 +35,7 @@ def take_ending(
     verb = "did not load" if loading else f"failed while {ending.phase}"
     model.failure = f"{model.name} {verb}: {failure.message.rstrip('.')}. {failure.advice}".strip()
     cluster.note(model.name, model.failure)
-    cluster.displaced.pop(model.name, None)
+    cluster.evicted.pop(model.name, None)
     if failure.learned and (ledger := cluster.nodes.get(node)):
         launch = last.placement.launch
         setup = setup_of(model, last.fingerprint, ledger, launch.engine)
@@ -54,7 +55,7 @@ def take_ending(
         model.not_before = cluster.now + _pause_s(model.failed_loads)
         details = {"load_failure": {k: v for k, v in asdict(failure).items() if k != "learned"}}
         model.denial = Denial(code="load_failed", message=model.failure, details=details)
-    # Memory comes and goes. Any other fault is taken to last until a start shows otherwise.
+    # A lack of memory may pass. Other faults stay the model's problem until a start succeeds.
     model.failure_until = model.not_before if failure.cause in OUT_OF_MEMORY else inf
 
 
@@ -63,6 +64,7 @@ def _pause_s(failures: int) -> float:
 
 
 def _raised(placement: Placement) -> Measured:
+    """The footprint to assume when retrying a load that ran out of memory."""
     gpus = [part.claims[key] for part in placement.parts for key in part.gpus if key in part.claims]
     return Measured(
         gpu_bytes=tuple(int(claim * RAISE_FACTOR) for claim in gpus) or None,

@@ -1,4 +1,4 @@
-"""What the scheduler asks its shell to do."""
+"""The scheduler's output: the commands that it asks its shell to perform."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class PublishRoutes:
 class Grant:
     waiter: WaiterId
     routes: tuple[Route, ...]
-    """Those that suit the waiter; never empty."""
+    """The routes whose context is large enough for the waiter. Never empty."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,7 +57,7 @@ class Deny:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SetAlarm:
-    """Step with `AlarmRang` at this time. Earlier alarms may still ring."""
+    """Step the scheduler with `AlarmRang` at this time. Earlier alarms need not be cancelled."""
 
     at: float
 

@@ -1,4 +1,4 @@
-"""What happens to the scheduler."""
+"""The scheduler's input: the events that its shell passes to `Scheduler.step`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,17 +9,17 @@ from placement.models.store.records import Inspection
 from placement.protocol.reports import NodeReport
 
 WaiterId = tuple[str, int]
-"""The gateway, and its number for the request."""
+"""The gateway's name, and that gateway's number for the request."""
 
 
 @dataclass(frozen=True, slots=True)
 class Ticked:
-    """The steady beat, once a second."""
+    """Sent once a second. It drives timeouts and all background work."""
 
 
 @dataclass(frozen=True, slots=True)
 class AlarmRang:
-    pass
+    """The time of a `SetAlarm` has come."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,7 +39,7 @@ class NodeLeft:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeDescribed:
-    """What a node knows of itself beside its memory. It comes before the node's first report."""
+    """A node's address, labels and other fixed facts. It precedes the node's first report."""
 
     node: str
     address: str = ""
@@ -56,13 +56,13 @@ class Drain(StrEnum):
     """A model that no other node can take goes on serving."""
     FORCED = "forced"
     RESTART = "restart"
-    """Forced, but the node is about to return, so requests that need it wait."""
+    """Like `FORCED`, but the node is about to return, so requests that need it wait."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FleetChanged:
     drains: Mapping[str, Drain]
-    """By node. It may name one that is away."""
+    """By node name. It may include nodes that are not connected."""
     node_awaited: bool = False
     """A node is expected to join soon, and may have the files or the room that a model lacks."""
 
@@ -87,9 +87,9 @@ class WaiterArrived:
     waited_s: float = 0.0
     """Time that the same request has already spent waiting for a placement."""
     missed: str | None = None
-    """An instance that turned the request away, or could not be reached."""
+    """The instance that just rejected this request, or that could not be reached."""
     will_call: bool = True
-    """False for a bare load, which no request follows."""
+    """False for an explicit load, where no request will follow the grant."""
     key: str = ""
     """The name of the key that the request came with."""
 
@@ -104,7 +104,7 @@ class WaiterLeft:
 class UnloadAsked:
     model: str
     instance: str | None = None
-    """None for all of them."""
+    """None unloads all of the model's instances."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Asking for nodes when demand lacks room, and letting empty ones go."""
+"""Asks for new nodes, releases empty ones, and moves models off drained ones."""
 
 from fit.explain import describe
 from fit.plan import Plan, Refusal
@@ -8,19 +8,21 @@ from placement.scheduler.commands import AskForNode, ReleaseNode
 from placement.scheduler.events import Drain
 from placement.scheduler.inspection import survey
 from placement.scheduler.model import ModelState
-from placement.scheduler.plan_orders import align_parts, carry_out
+from placement.scheduler.plan_orders import align_parts, order_plan
 from placement.scheduler.plan_search import find_plan, fit_request
 from placement.scheduler.state import SchedulerState
 
 ASK_EVERY_S = 4.0
 CROWDED_AFTER_S = 10.0
-"""A model that other models have kept waiting this long lacks room, though its turn will come."""
+"""A model that has waited this long for other models' room asks for a new node."""
 RELEASE_AFTER_S = 300.0
-NEW_NODE = "a new node"
+RETRY_S = 2.0
+IN_USE_S = 60.0
+"""A model that has been idle for longer than this is moved only if that evicts nothing."""
 
 
 def new_node_helps(refusal: Refusal, snapshot: Snapshot) -> bool:
-    """A model too large for every node is refused, unless the GPU nodes are all yet to come."""
+    """Whether a new node could help. It cannot if the model is too large for the GPU nodes."""
     if refusal.obstacle:
         return refusal.obstacle == "no_gpu"
     if refusal.kind == "never":
@@ -46,6 +48,7 @@ def ask_for_node(cluster: SchedulerState, model: ModelState, need_bytes: int = 0
 
 
 def review_nodes(cluster: SchedulerState) -> None:
+    """Called on each tick of a cluster that can grow."""
     for model in cluster.waiting.values():
         if model.wait.nodes and cluster.now - model.waiters.since > CROWDED_AFTER_S:
             ask_for_node(cluster, model)
@@ -57,16 +60,11 @@ def review_nodes(cluster: SchedulerState) -> None:
             cluster.out.append(ReleaseNode(node=ledger.name))
 
 
-# JOINED from draining.py:
-# Emptying a drained node: a model is started elsewhere first, and only then stopped here.
-
-RETRY_S = 2.0
-IN_USE_S = 60.0
-"""A model that has been idle for longer is moved only into room that nothing else holds."""
-
-
 def move_models(cluster: SchedulerState) -> set[str]:
-    """Called on each tick. Returns the models that are moving, which upkeep must leave alone."""
+    """Move models off drained nodes, starting each elsewhere before stopping it there.
+
+    Called on each tick. Returns the models that are moving, which `reconcile` must leave alone.
+    """
     names = {
         instance.placement.model
         for node in cluster.drains.keys() & cluster.nodes.keys()
@@ -110,7 +108,7 @@ def _move(cluster: SchedulerState, model: ModelState, instance: InstanceReport) 
 
 
 def _replace(cluster: SchedulerState, model: ModelState, instance: InstanceReport) -> str | None:
-    """Take the next step towards an instance on another node. Returns why there can be none."""
+    """Take the next step towards an instance on another node. Returns why none can start."""
     if cluster.now < model.not_before and model.failure:
         return model.failure
     if (request := fit_request(cluster, model, runners_up=0)) is None:
@@ -120,7 +118,7 @@ def _replace(cluster: SchedulerState, model: ModelState, instance: InstanceRepor
         return describe(outcome)
     wanted = model.spec.floor or instance.running or instance.idle_s < IN_USE_S
     if isinstance(outcome, Plan) and (wanted or not outcome.victims):
-        carry_out(cluster, model, outcome, "Its node is drained")
+        order_plan(cluster, model, outcome, "Its node is drained")
     elif not model.spec.floor:
-        cluster.stop(instance, "its node is drained, and it takes its turn on the others")
+        cluster.stop(instance, "its node is drained; it will load elsewhere when asked for")
     return None

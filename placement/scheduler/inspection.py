@@ -1,4 +1,4 @@
-"""Asking nodes about a model's files. Only a few are asked at first, then each one chosen."""
+"""Asks nodes to read a model's files: a few nodes at first, then each node that a plan chooses."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -12,13 +12,13 @@ from placement.scheduler.state import SchedulerState
 
 SURVEYED_NODES = 8
 SURVEYED_MODELS = 64
-"""A node reads this many models unasked. It is asked for the rest when they are first wanted."""
+"""A node reads this many models at startup. It is asked about the rest when they are wanted."""
 REASK_S = 2.0
 REREAD_S, REREAD_HUB_S = 10.0, 300.0
 
 
 def survey(cluster: SchedulerState, model: ModelState) -> bool:
-    """Ask some nodes that have not answered. False if there are none."""
+    """Ask a batch of the nodes that have not answered. Returns False if all have answered."""
     files = model.files
     unheard = (node for node in cluster.nodes if node not in files.answers)
     # Each round of failures doubles the next, so a model that only one node has is soon found.
@@ -27,11 +27,11 @@ def survey(cluster: SchedulerState, model: ModelState) -> bool:
     return bool(nodes)
 
 
-def forgive(cluster: SchedulerState, model: ModelState) -> None:
-    """Let the nodes that could not read the model try again, as its files may have come since."""
+def retry_barred_nodes(cluster: SchedulerState, model: ModelState) -> None:
+    """Ask the barred nodes again, since the files may have been added or repaired meanwhile."""
     files = model.files
     if files.warning and cluster.now - files.answered_at >= REREAD_S:
-        # Copies that differ may be mended on either side. Until they answer, the bar stands.
+        # Either of two differing copies may have been replaced, so ask every node that has one.
         _ask(cluster, model, sorted(files.answers.keys() - files.failures.keys()))
     if files.barred and cluster.now - files.failed_at >= REASK_S:
         files.forget(files.failures)
@@ -41,7 +41,7 @@ def models_to_reread(cluster: SchedulerState) -> Iterator[str]:
     """The models that no node has read, or that have a bad copy, once it is time to ask again."""
     for model in cluster.models.values():
         files = model.files
-        pause_s = REREAD_HUB_S if model.spec.source.startswith("hf://") else REREAD_S
+        pause_s = REREAD_HUB_S if model.on_hub else REREAD_S
         tried_at = max([files.failed_at, *files.asked_at.values()])
         tried_at = max(tried_at, files.answered_at) if files.warning else tried_at
         if (files.warning or not files.reading) and cluster.now >= tried_at + pause_s:
@@ -49,9 +49,9 @@ def models_to_reread(cluster: SchedulerState) -> Iterator[str]:
 
 
 def missing_files(cluster: SchedulerState, model: ModelState, placement: Placement) -> str | None:
-    """What a start must wait for, having asked for it; None if its nodes have the files."""
+    """Ask the placement's nodes for any files they lack. Returns what to wait for, or None."""
     files, engine = model.files, placement.launch.engine
-    # Unless they are ranks, later parts get their weights from the first.
+    # Ranks each read the files. Otherwise later parts get their weights from the first.
     parts = placement.parts if DESCRIPTIONS[engine].ranks else placement.parts[:1]
     answers = {part.node: files.answers.get(part.node) for part in parts}
     if unheard := [node for node, answer in answers.items() if answer is None]:

@@ -1,4 +1,4 @@
-"""The scheduler's account of one node: its last report, and the orders that it has yet to take."""
+"""The scheduler's picture of one node: its last report, plus the orders not yet acknowledged."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -32,24 +32,24 @@ from placement.scheduler.tuning import Tuning
 ARRIVAL_S = 0.005
 """How long a waiter is expected to take to reach the instance that it was sent to."""
 NO_PRIORITY = -(2**63)
-"""That of a parked instance which has never had a request, so that it keeps no model out."""
+"""The priority of a parked instance that has never had a request, so any model may evict it."""
 TIERS_REVIEW_S = 10.0
-NEWS_BYTES = 64 * MiB
-"""A rise in free memory that is worth a new plan."""
+NOTABLE_BYTES = 64 * MiB
+"""The smallest rise in free memory that is worth planning again for."""
 
 
-class News(NamedTuple):
-    """The keys of the pools on which a report may help a waiting model."""
+class PoolChanges(NamedTuple):
+    """The keys of the pools in which a report shows a change that may help a waiting model."""
 
     settled: set[str]
     """An instance has become ready or parked, or is gone."""
     eased: set[str]
-    """One has gone idle or out of its lease, or memory has come free."""
+    """An instance has gone idle or its lease has ended, or memory has come free."""
 
 
 @dataclass(frozen=True, slots=True)
 class Lease:
-    """Keeps an instance until the waiters that were sent to it have arrived."""
+    """Protects an instance from eviction until the waiters that were sent to it have arrived."""
 
     until: float
     arrivals: int
@@ -68,10 +68,11 @@ class Ledger:
         self.instances: dict[str, InstanceReport] = {}
         self.leases: dict[str, Lease] = {}
         self.doubted: dict[str, int] = {}
-        """Instances that turned a request away, until this order number is acknowledged."""
+        """Instances that rejected a request. No waiter is sent to one until the node has
+        acknowledged the order number stored here."""
         self.orders_given = 0
         self.inspected: set[str] = set()
-        """The models that it has been asked about, or has told of."""
+        """The models whose files this node has been asked about, or has reported on."""
         self.used_at = now
         self.ahead: str | None = None
         """The instance that is being started ahead, until it is parked or asked for."""
@@ -82,7 +83,7 @@ class Ledger:
         self.view_expires_at = inf
 
     def classify(self) -> None:
-        """Nodes of one `kind` share measurements, and are planned for as one."""
+        """Set `kind`. Nodes of one kind share measurements, and are planned for as a group."""
         report = self.report
         pools = (f"{p.name} {p.total_bytes // GiB} GiB".strip() for p in (report.ram, *report.gpus))
         self.hardware = ", ".join([f"{report.cores} cores", *pools])
@@ -94,51 +95,51 @@ class Ledger:
         """Whether the node has stopped taking an earlier scheduler's orders."""
         return self.report.epoch == self.epoch
 
-    def update(self, report: NodeReport, now: float) -> News:
+    def update(self, report: NodeReport, now: float) -> PoolChanges:
         before, roomier = self.instances, self._roomier(report)
         self.report, self.reported_at, self.silent_ticks = report, now, 0
         taken = report.acknowledged if self.adopted else 0
         self.pending = [order for order in self.pending if order.number > taken]
         self.instances = {instance.id: instance for instance in report.instances}
         for order in self.pending:
-            self._foresee(order.action)
+            self._apply(order.action)
         if self.doubted:
             self.doubted = {id: number for id, number in self.doubted.items() if number > taken}
-        self.touch()
-        news = News(set(), roomier)
+        self.invalidate_view()
+        changes = PoolChanges(settled=set(), eased=roomier)
         for id, last in before.items():
             instance = self.instances.get(id)
             unleased = id in self.leases and (not instance or self.leased_until(instance) <= now)
             if unleased:
                 del self.leases[id]
-            # Other changes of phase were foreseen, or only take room away.
+            # Any other change of phase was applied with its order, or only takes room away.
             if not instance or (instance.phase is not last.phase and instance.phase in AT_REST):
-                news.settled.update(self._part(last).gpus or (RAM,))
+                changes.settled.update(self._part(last).gpus or (RAM,))
             elif unleased or (last.running and not instance.running):
-                news.eased.update(self._part(last).gpus or (RAM,))
-        return news
+                changes.eased.update(self._part(last).gpus or (RAM,))
+        return changes
 
     def _roomier(self, report: NodeReport) -> set[str]:
         before = {pool.key: pool.free_bytes or 0 for pool in (self.report.ram, *self.report.gpus)}
         pools = (report.ram, *report.gpus)
-        keys = {p.key for p in pools if (p.free_bytes or 0) - before.get(p.key, 0) > NEWS_BYTES}
-        # What instances on their way out give back has been counted on already.
+        keys = {p.key for p in pools if (p.free_bytes or 0) - before.get(p.key, 0) > NOTABLE_BYTES}
+        # Plans already count on the memory that stopping and parking instances give back.
         leaving = (i.phase in GOING or i.phase in TO_PARK for i in self.instances.values())
         return set() if keys and any(leaving) else keys
 
     def most_room_bytes(self) -> int:
-        """Roughly, on one GPU or else in RAM: enough to tell a full node from an empty one."""
+        """A rough figure for the room on its emptiest GPU, or in RAM if it has no GPU."""
         pools = self.report.gpus or (self.report.ram,)
         rooms = {pool.key: pool.limit_bytes or pool.total_bytes for pool in pools}
         for instance in self.instances.values():
-            coming = instance.phase in QUEUED
-            for key, size in (self._part(instance).claims if coming else instance.claims).items():
+            queued = instance.phase in QUEUED
+            for key, size in (self._part(instance).claims if queued else instance.claims).items():
                 if key in rooms:
                     rooms[key] -= size
         return max(rooms.values())
 
     def order(self, action: orders.Action, now: float) -> orders.Order:
-        """Record an order's claims in the step that gives it."""
+        """Number an order and apply its effects here at once, so that no later plan reuses them."""
         self.orders_given += 1
         order = orders.Order(
             boot=self.report.boot, epoch=self.epoch, number=self.orders_given, action=action
@@ -148,8 +149,8 @@ class Ledger:
         self.pending.append(order)
         if not isinstance(action, orders.Probe | orders.Inspect | orders.Prefetch):
             self.instances = dict(self.instances)
-            self._foresee(action)
-            self.touch()
+            self._apply(action)
+            self.invalidate_view()
         return order
 
     def lease(self, instance: str, until: float) -> None:
@@ -157,21 +158,22 @@ class Ledger:
         if earlier := self.leases.get(instance):
             expected = max(expected, earlier.arrivals)
         self.leases[instance] = Lease(until, expected + 1)
-        self.touch()
+        self.invalidate_view()
 
     def leased_until(self, instance: InstanceReport) -> float:
         lease = self.leases.get(instance.id)
         return lease.until if lease and instance.arrived < lease.arrivals else -inf
 
-    def touch(self) -> None:
+    def invalidate_view(self) -> None:
         self._view = None
 
     def view(
         self, now: float, models: Mapping[str, ModelState], policy: Policy, tuning: Tuning
     ) -> NodeView:
-        """The node as it will be once all that is under way has ended, so no byte is spent twice.
+        """The node for the planner, as it will be once every order and eviction has finished.
 
-        A plan may thus count on room that is still being freed. The node holds it until then.
+        So no byte is promised twice. A plan may count on room that is still being freed; the node
+        delays the start until that room is there.
         """
         if self._view is not None and now < self.view_expires_at:
             return self._view
@@ -213,7 +215,7 @@ class Ledger:
         return self._view
 
     def waking_s(self, gpus: Collection[str], now: float) -> float:
-        """Until the wakes that are ordered on these GPUs have ended. They run one at a time."""
+        """The time until all wakes ordered on these GPUs have ended. They run one at a time."""
         return sum(
             self._left_s(instance, now)
             for instance in self.instances.values()
@@ -235,27 +237,26 @@ class Ledger:
         choosing = tuning.shares_ram and placement.other_tier and not parked
         if choosing and instance.id not in self._keeping_weights:
             placement = replace(placement.parked_as(drops_weights=True), other_tier=None)
-        priority = model.spec.priority if model else 0
+        priority, service_s = (model.spec.priority, model.service_s) if model else (0, 0.0)
         per_s = model.demand.per_s(now) / max(len(model.routes), 1) if model else 0.0
         if phase in COMING:
             claims = larger(claims, self._part(instance).claims)
             protected_s = self._left_s(instance, now)
-            drain_s = model.service_s if model else 0.0
+            drain_s = service_s
         elif phase in TO_PARK:
             claims = self._part(instance).parked_claims or {}
             protected_s, drain_s = self._left_s(instance, now), 0.0
         elif phase is Phase.READY:
             until = self.leased_until(instance)
             if until > now:
-                protected_s = ARRIVAL_S
-                drain_s = max(drain_s, model.service_s if model else 0.0)
+                protected_s, drain_s = ARRIVAL_S, max(drain_s, service_s)
             if instance.running:
                 parks = policy.parking and placement.parts[0].parked_claims is not None
                 swap_s = placement.park_s + placement.wake_s if parks else placement.start_s
-                turn_s = min(tuning.slice_per_swap * swap_s, policy.queue_timeout / 4)
-                turn_ends = self.reported_at - instance.phase_s + turn_s
-                until = max(until, turn_ends)
-                protected_s = max(protected_s, min(turn_ends - now, drain_s))
+                slice_s = min(tuning.slice_per_swap * swap_s, policy.queue_timeout / 4)
+                slice_ends = self.reported_at - instance.phase_s + slice_s
+                until = max(until, slice_ends)
+                protected_s = max(protected_s, min(slice_ends - now, drain_s))
             if until > now:
                 self.view_expires_at = min(self.view_expires_at, until)
         return Resident(
@@ -265,7 +266,7 @@ class Ledger:
             seen={key: min(seen, claims.get(key, 0)) for key, seen in instance.seen.items()},
             parked=parked,
             priority=NO_PRIORITY if parked and not instance.arrived else priority,
-            pinned=bool(model and model.keeps(instance.id)),
+            pinned=bool(model and model.is_pinned(instance.id)),
             protected=protected_s > 0,
             protected_s=protected_s,
             drain_s=drain_s,
@@ -278,7 +279,7 @@ class Ledger:
         return next(part for part in instance.placement.parts if part.node == self.name)
 
     def _left_s(self, instance: InstanceReport, now: float) -> float:
-        """Until it has loaded or parked. One that is late needs a tenth of its lateness more."""
+        """Expected time until it has loaded or parked. If it is late, a tenth of the overrun."""
         phase, placement = instance.phase, instance.placement
         if phase in TO_PARK:
             whole_s = placement.park_s
@@ -293,7 +294,8 @@ class Ledger:
         spent_s = instance.phase_s + now - self.reported_at
         return ARRIVAL_S + max(whole_s - spent_s, (spent_s - whole_s) / 10)
 
-    def _foresee(self, action: orders.Action) -> None:
+    def _apply(self, action: orders.Action) -> None:
+        """Change `instances` as the node will when it performs this action."""
         instances = self.instances
         if isinstance(action, orders.Start):
             instances[action.instance] = InstanceReport(
@@ -322,24 +324,23 @@ class Ledger:
                     instances[victim.id] = replace(instance, placement=placement, phase=phase)
 
 
-# JOINED from tiers.py:
-# Which of a node's instances may keep their weights in RAM when they are parked.
-#
-# A parked process turns a start into a reload, and its weights in RAM turn that into a much shorter
-# wake. Both need RAM, and it cannot give up its weights without waking. If each eviction took
-# the best for its own victim, the first few would fill the RAM, and the other models would have
-# to be stopped. So the RAM is shared out in advance, by the waiting that each byte saves.
-
 PINNED_BONUS = 2.0
-"""Setting RAM aside is slow, so an instance that has done it keeps that RAM against its equals."""
+"""Pinning RAM is slow, so weights that already have pinned RAM count this many times over."""
 LEAST_PER_S = 1 / 3600
-"""Added to the rate of a model that has no instance, since it may be asked for all the same."""
+"""Added to each model's request rate, since even an unused model may be asked for."""
 
 
 def keeping_weights(
     report: NodeReport, models: Mapping[str, ModelState], policy: FitPolicy, now: float
 ) -> set[str]:
-    """Among the instances that can park both with their weights and without."""
+    """The instances that may keep their weights in RAM when parked, of those that have the choice.
+
+    A parked process turns a start into a reload, and weights in RAM turn the reload into a much
+    shorter wake. Both need RAM, and a parked engine cannot drop its weights without waking. If each
+    eviction did what was best for its own victim, the first few would fill the RAM and the other
+    models would have to be stopped. So the RAM is shared out in advance, by the waiting that each
+    byte saves.
+    """
     choosing = [
         i for i in report.instances if i.placement.other_tier and i.placement.model in models
     ]
@@ -348,7 +349,7 @@ def keeping_weights(
     holdings = [(i.claims.get(RAM, 0), i.seen.get(RAM, 0)) for i in report.instances]
     room = room_bytes(report.ram, holdings, policy) or 0
     bids: list[tuple[float, int, str]] = []
-    """The waiting that each byte saves, the bytes, and the instance if they are its weights."""
+    """(waiting saved per byte, bytes, the instance's id for its weights or "" for a process)"""
     for instance in choosing:
         placement, demand = instance.placement, models[instance.placement.model].demand
         kept, dropped = placement.tiers[:: -1 if placement.drops_weights else 1]
@@ -360,11 +361,11 @@ def keeping_weights(
         if held_bytes > process_bytes + weight_bytes // 2:
             weights_gain *= PINNED_BONUS
         bids.append(((demand.lasting_per_s(now) + LEAST_PER_S) * process_gain, process_bytes, ""))
-        # A model that is never displaced has no use for the RAM, however popular it is.
+        # Only cold requests count: a model that is never evicted gains nothing from this RAM.
         bids.append((demand.cold_per_s(now) * weights_gain, weight_bytes, instance.id))
-    # The models that have no instance are taken to be like the last of these.
+    # Models with no instance yet also need RAM for a process. Assume the last instance's figures.
     absent = (model.demand.lasting_per_s(now) for model in models.values() if not model.parts)
-    for per_s in nlargest(_most_sleepers(report, choosing) - len(choosing), absent):
+    for per_s in nlargest(_most_instances(report, choosing) - len(choosing), absent):
         bids.append(((per_s + LEAST_PER_S) * process_gain, process_bytes, ""))
     winners = set()
     for _, size_bytes, instance_id in sorted(bids, reverse=True):
@@ -374,7 +375,7 @@ def keeping_weights(
     return winners - {""}
 
 
-def _most_sleepers(report: NodeReport, instances: Collection[InstanceReport]) -> int:
+def _most_instances(report: NodeReport, instances: Collection[InstanceReport]) -> int:
     """About how many instances the GPUs hold, with one on each awake and the others parked."""
     parts = [instance.placement.parts[0] for instance in instances]
     awake_bytes = max(part.claims[part.gpus[0]] for part in parts)

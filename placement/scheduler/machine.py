@@ -11,13 +11,13 @@ from placement.protocol.reports import InstanceReport, NodeReport
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
 from placement.scheduler import fleet, reconcile
-from placement.scheduler.backoff import take_ending
-from placement.scheduler.inspection import forgive, survey
+from placement.scheduler.backoff import handle_ending
+from placement.scheduler.inspection import retry_barred_nodes, survey
 from placement.scheduler.ledger import Ledger
 from placement.scheduler.model import ModelState, Wait, Waiter, revision_of
 from placement.scheduler.plan_orders import align_parts
 from placement.scheduler.plan_search import setup_of
-from placement.scheduler.preload import note_request, start_ahead
+from placement.scheduler.preload import load_ahead, note_request, start_ahead
 from placement.scheduler.state import SchedulerState
 from placement.scheduler.tuning import Tuning
 from placement.scheduler.wait_queue import pressure, serve_waiters
@@ -25,7 +25,7 @@ from placement.storage.measurements import UNMEASURED, Measurements
 
 TICK_S = 1.0
 SILENT_TICKS = 6
-"""A node that sends no report for this many ticks is taken for lost."""
+"""A node that sends no report for this many ticks is treated as lost."""
 RESEND_S = 0.5
 
 
@@ -39,9 +39,9 @@ class Scheduler:
         can_grow: bool = False,
         tuning: Tuning | None = None,
     ) -> None:
-        """`epoch` must exceed every number that an earlier scheduler used, as a clock in ns does.
+        """`epoch` must exceed every number that an earlier scheduler used; a clock in ns will do.
 
-        One that takes over plans nothing before `plan_from`, by when the nodes have reported.
+        A scheduler that takes over plans nothing before `plan_from`, so the nodes can report first.
         With `can_grow`, requests that lack room wait for a new node instead of being refused.
         """
         measurements = measurements or Measurements()
@@ -51,7 +51,7 @@ class Scheduler:
         self.plan_from = plan_from
         self._alarm_at = -inf
         self._departed: dict[str, tuple[int, int]] = {}
-        """The last report of each node that was dropped, so that an echo cannot bring it back."""
+        """Each dropped node's last (boot, report number), so a late copy cannot bring it back."""
         self._unchecked: set[str] = set()
         """The nodes that may hold instances which the catalogue does not describe."""
         self._adopt(catalogue)
@@ -76,7 +76,7 @@ class Scheduler:
             self.cluster.out.append(do.SetAlarm(at=at))
 
     def _take(self, event: on.SchedulerEvent) -> set[str]:
-        """Enter an event in the books. Returns the models whose waiters it may help."""
+        """Apply an event to the state. Returns the models whose waiters it may help."""
         cluster = self.cluster
         match event:
             case on.NodeReported():
@@ -88,7 +88,7 @@ class Scheduler:
                     self._tick()
                 else:
                     self._alarm_at = -inf
-                return {name for name, model in cluster.waiting.items() if self._ripe(model)}
+                return {name for name, m in cluster.waiting.items() if self._should_retry(m)}
             case on.WaiterLeft():
                 if model := cluster.models.get(event.model):
                     cluster.forget(model, event.waiter)
@@ -97,7 +97,7 @@ class Scheduler:
                 return self._take_inspection(event)
             case on.InspectionAsked():
                 if model := cluster.models.get(event.model):
-                    forgive(cluster, model)
+                    retry_barred_nodes(cluster, model)
                     survey(cluster, model)
                 return set()
             case on.KeepAliveAsked():
@@ -105,7 +105,7 @@ class Scheduler:
                     model.keep_alive = dict.fromkeys(model.parts, (event.seconds, cluster.now))
                 return set()
             case on.UnloadAsked():
-                cluster.displaced.pop(event.model, None)
+                cluster.evicted.pop(event.model, None)
                 if model := cluster.models.get(event.model):
                     model.ahead_at = inf
                     going = [i for i in model.instances() if event.instance in (None, i.id)]
@@ -120,14 +120,14 @@ class Scheduler:
                 cluster.descriptions[event.node] = event
             case on.FleetChanged():
                 cluster.drains = event.drains
-                cluster.node_awaited = (
-                    event.node_awaited or on.Drain.RESTART in event.drains.values()
-                )
+                restarting = on.Drain.RESTART in event.drains.values()
+                cluster.node_awaited = event.node_awaited or restarting
             case on.NodeLeft():
                 self._drop_node(event.node)
         return set(cluster.waiting)
 
-    def _ripe(self, model: ModelState) -> bool:
+    def _should_retry(self, model: ModelState) -> bool:
+        """Whether the model's wait has reached its deadline or its pressure threshold."""
         wait, cluster = model.wait, self.cluster
         if wait.until <= cluster.now:
             return True
@@ -142,38 +142,39 @@ class Scheduler:
         if ledger is None or report.boot != ledger.report.boot:
             ledger = self._add_node(report)
         before, earlier, doubted = ledger.instances, ledger.report, len(ledger.doubted)
-        news = ledger.update(report, cluster.now)
-        if len(report.gpus) != len(earlier.gpus):  # Ray has granted it another.
+        changes = ledger.update(report, cluster.now)
+        if len(report.gpus) != len(earlier.gpus):  # Ray has granted it another GPU.
             del cluster.kinds[ledger.kind][node]
             ledger.classify()
-            cluster.kinds.setdefault(ledger.kind, {})[node] = ledger.most_room_bytes()
+            cluster.update_room(ledger)
         for instance in report.instances:
             self._learn(node, instance, before.get(instance.id))
-        changed = cluster.index(node, before, ledger.instances)
-        if changed:
-            cluster.kinds[ledger.kind][node] = ledger.most_room_bytes()
+        affected = cluster.index(node, before, ledger.instances)
+        if affected:
+            cluster.update_room(ledger)
         if report.endings != earlier.endings:
             handled = {ending.instance for ending in earlier.endings}
             for ending in report.endings:
                 last, model = before.get(ending.instance), cluster.models.get(ending.model)
                 if last and model and ending.instance not in handled:
-                    take_ending(cluster, model, ending, last)
-                    model.files.forget([node])  # Changed files may be the cause.
-        self._align(changed)
+                    handle_ending(cluster, model, ending, last)
+                    model.files.forget([node])  # Read them again: they may have changed.
+        self._align(affected)
         if ledger.adopted and node in cluster.unadopted:
             cluster.unadopted.remove(node)
             return set(cluster.waiting)
-        due = {model.name for model in changed}
+        due = {model.name for model in affected}
         if len(ledger.doubted) < doubted:
             due.update(instance.placement.model for instance in report.instances)
         for name, model in cluster.waiting.items():
             if node in (wait := model.wait).nodes:
-                pools = news.settled | news.eased if wait.watching else news.settled
+                pools = changes.settled | changes.eased if wait.watching else changes.settled
                 if wait.probed_at is not None or (pools & wait.gpus if wait.gpus else pools):
                     due.add(name)
         return due
 
     def _learn(self, node: str, instance: InstanceReport, last: InstanceReport | None) -> None:
+        """Take new measurements and traffic counts from an instance's report."""
         cluster, placement = self.cluster, instance.placement
         model = cluster.models.get(placement.model)
         if model is None or model.revision != instance.revision:
@@ -200,17 +201,17 @@ class Scheduler:
         if cluster.waiter_count >= cluster.policy.max_queue:
             message = f"{cluster.waiter_count} requests already wait for a placement."
             denial = do.Denial(code="queue_full", message=message, retry_after_s=1.0)
-            if (displaced := cluster.displaced_by(event.key)) is None:
+            if (dropped := cluster.waiter_to_drop(event.key)) is None:
                 cluster.out.append(do.Deny(waiter=event.waiter, denial=denial))
                 return set()
-            cluster.deny(displaced[0], [displaced[1]], denial)
+            cluster.deny(dropped[0], [dropped[1]], denial)
         for route in model.routes:
             ledger = cluster.nodes[route.node]
             if route.instance == event.missed and event.missed not in ledger.doubted:
                 cluster.order(route.node, orders.Probe())
                 ledger.doubted[route.instance] = ledger.orders_given
         if not model.waiters:
-            forgive(cluster, model)
+            retry_barred_nodes(cluster, model)
         waiter = Waiter(
             since=cluster.now - event.waited_s,
             min_context=event.min_context,
@@ -223,9 +224,9 @@ class Scheduler:
         note_request(cluster, model)
         cluster.waiter_count += 1
         cluster.waiting[model.name] = model
-        # One more waiter of the usual kind changes nothing for a model that is already blocked.
+        # An ordinary waiter cannot change the plan of a model that is already blocked.
         usual = event.may_evict and not event.min_context and not model.routes
-        return set() if usual and not self._ripe(model) else {model.name}
+        return set() if usual and not self._should_retry(model) else {model.name}
 
     def _take_inspection(self, event: on.ModelInspected) -> set[str]:
         cluster = self.cluster
@@ -249,26 +250,24 @@ class Scheduler:
         reconcile.expire_waiters(cluster)
         if cluster.now < self.plan_from:
             return
-        for node in sorted(
-            {n for m in cluster.waiting.values() if m.wait.watching for n in m.wait.nodes}
-        ):
-            if node in cluster.nodes:
-                cluster.watch(node)
+        watched = {n for m in cluster.waiting.values() if m.wait.watching for n in m.wait.nodes}
+        for node in sorted(watched & cluster.nodes.keys()):
+            cluster.watch(node)
         unchecked, self._unchecked = sorted(self._unchecked & cluster.nodes.keys()), set()
         reconcile.remove_strays(cluster, [cluster.nodes[node] for node in unchecked])
         moving = fleet.move_models(cluster)
-        for model in filter(reconcile.needs_tending, cluster.models.values()):
+        for model in filter(reconcile.needs_reconciling, cluster.models.values()):
             if model.name not in moving:
-                reconcile.tend(cluster, model)
-        if cluster.tuning.loads_ahead and not cluster.waiting:
-            reconcile.load_ahead(cluster)
+                reconcile.reconcile_model(cluster, model)
         if cluster.tuning.loads_ahead:
+            if not cluster.waiting:
+                load_ahead(cluster)
             start_ahead(cluster)
         if cluster.can_grow:
             fleet.review_nodes(cluster)
 
     def _align(self, models: list[ModelState]) -> None:
-        # Until every node has had time to report, a part that is not known may still be there.
+        # Before `plan_from`, a missing part may only be on a node that has not reported yet.
         if self.cluster.now >= self.plan_from:
             for model in models:
                 align_parts(self.cluster, model)
@@ -278,7 +277,7 @@ class Scheduler:
         self._drop_node(report.node)
         ledger = cluster.nodes[report.node] = Ledger(report, cluster.unique_number(), cluster.now)
         cluster.unadopted.add(report.node)
-        cluster.kinds.setdefault(ledger.kind, {})[report.node] = ledger.most_room_bytes()
+        cluster.update_room(ledger)
         cluster.order(report.node, orders.Probe())
         return ledger
 
@@ -300,12 +299,12 @@ class Scheduler:
             model.wait = Wait(reason=model.wait.reason)
 
     def _adopt(self, catalogue: Catalogue) -> None:
-        """Take a catalogue, leaving alone the models whose engines would be started alike."""
+        """Switch to a catalogue. A model keeps its state unless its revision has changed."""
         cluster = self.cluster
         cluster.policy = catalogue.policy
         for name in sorted(cluster.models.keys() - catalogue.models.keys()):
             gone = cluster.models.pop(name)
-            cluster.displaced.pop(name, None)
+            cluster.evicted.pop(name, None)
             cluster.deny(gone, gone.waiters.by_id, _removed(name))
             cluster.out.append(do.PublishRoutes(model=name, routes=()))
         for name, spec in catalogue.models.items():
@@ -316,18 +315,18 @@ class Scheduler:
                 continue
             model = cluster.models[name] = ModelState(name=name, spec=spec, revision=revision)
             if old:
-                cluster.displaced.pop(name, None)
+                cluster.evicted.pop(name, None)
                 model.waiters, model.demand, model.routes = old.waiters, old.demand, old.routes
                 cluster.publish(model)
             if model.waiters:
                 cluster.waiting[name] = model
         for ledger in cluster.nodes.values():
-            ledger.touch()
+            ledger.invalidate_view()
             cluster.index(ledger.name, {}, ledger.instances)
 
 
 def _unloaded(model: str) -> do.Denial:
-    """Its code is one that clients do not retry, which would load the model again."""
+    """Uses a code that clients do not retry, since a retry would load the model again."""
     message = f"{model} was unloaded while this request waited for it."
     return do.Denial(code="load_failed", message=message)
 

@@ -1,4 +1,4 @@
-"""What the scheduler keeps for one model of the catalogue."""
+"""What the scheduler tracks for one model: its waiters, demand, files and instances."""
 
 import re
 from collections.abc import Collection
@@ -13,9 +13,6 @@ from placement.protocol.reports import COMING, GOING, InstanceReport, Phase
 from placement.scheduler.commands import Denial, Route
 from placement.scheduler.events import WaiterId
 
-# JOINED from waiters.py:
-# The requests that wait for one model.
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Waiter:
@@ -27,6 +24,8 @@ class Waiter:
 
 
 class Waiters:
+    """The requests that wait for one model."""
+
     __slots__ = ("_since", "by_id")
 
     def __init__(self) -> None:
@@ -53,20 +52,17 @@ class Waiters:
         return self._since
 
 
-# JOINED from demand.py:
-# How often a model is asked for.
-
 SHORT_S = 30.0
 LONG_S = 600.0
 LASTING_S = 7200.0
-"""A short memory follows bursts, and the longer ones remember what is popular."""
+"""The time constants of `Demand`: the short one follows bursts, the others track popularity."""
 FIRST_S = 300.0
-"""A model's first request is taken to be the only one in this long."""
+"""A model's first request is assumed to be its only one in this much time."""
 SHORT_SHARE, LONG_SHARE, LASTING_SHARE = 0.2, 0.5, 0.3
 
 
 class Demand:
-    """Request rates, one decaying over each memory."""
+    """A model's request rate, kept as three exponentially decaying averages."""
 
     __slots__ = ("_at", "_cold", "_expected", "_lasting", "_long", "_short", "_since")
 
@@ -78,15 +74,16 @@ class Demand:
         self._expected = 0
 
     def add(self, now: float, requests: int) -> None:
-        """Requests that found no instance ready."""
+        """Count requests that found no ready instance, and so became waiters."""
         self._count(now, requests)
         self._cold += requests / LASTING_S
 
     def expect(self) -> None:
-        """A request that was counted as a waiter is on its way to an instance."""
+        """Note that a waiter was sent to an instance, so that `arrived` does not count it twice."""
         self._expected += 1
 
     def arrived(self, now: float, requests: int) -> None:
+        """Count the requests that a node reports its instance has received."""
         counted = min(requests, self._expected)
         self._expected -= counted
         self._count(now, requests - counted)
@@ -104,7 +101,7 @@ class Demand:
         return self._cold * self._lasting_factor(now)
 
     def _lasting_factor(self, now: float) -> float:
-        """The decay since the last request, and a correction for a memory that is not yet full."""
+        """The decay since the last request, scaled up while the average has a short history."""
         return exp((self._at - now) / LASTING_S) / (1 - exp((self._since - now) / LASTING_S))
 
     def _count(self, now: float, requests: int) -> None:
@@ -117,35 +114,31 @@ class Demand:
         self._cold *= exp(-age_s / LASTING_S)
 
 
-# JOINED from files.py:
-# Which nodes can read a model, as far as they have been asked.
-
 _NODES_DESCRIBED = 3
 _ABSENT = re.compile(r"no such file or folder|^No engine can run")
-"""It is usual for a node to lack a local model, or the engine for one."""
+"""Errors that need no warning: a node often lacks a local model, or the engine for it."""
 
 
-class Files:
-    __slots__ = (
-        "answered_at", "answers", "asked_at", "barred", "error", "failed_at", "reading", "version",
-        "warning",
-    )  # fmt: skip
+@dataclass(slots=True, eq=False)
+class NodeReadings:
+    """What each node answered when it was asked to read a model's files."""
 
-    def __init__(self) -> None:
-        self.answers: dict[str, Inspection | str] = {}
-        self.asked_at: dict[str, float] = {}
-        """The nodes that owe an answer."""
-        self.answered_at = self.failed_at = -inf
-        self.reading: Inspection | None = None
-        """The model as the first node that could read it sees it."""
-        self.error: str | None = None
-        """Why none can read it. This stands while they are asked again."""
-        self.barred: frozenset[str] = frozenset()
-        """Nodes that cannot get it, or that hold another model under the same path."""
-        self.warning: str | None = None
-        """Names the nodes that are barred though they have a copy. Others can still serve it."""
-        self.version = 0
-        """Rises with each change of the answers."""
+    answers: dict[str, Inspection | str] = field(default_factory=dict)
+    """By node: what it read, or its error message."""
+    asked_at: dict[str, float] = field(default_factory=dict)
+    """The nodes that have been asked and have not answered yet."""
+    answered_at: float = -inf
+    failed_at: float = -inf
+    reading: Inspection | None = None
+    """The reference answer: that of the first node, by name, which could read the model."""
+    error: str | None = None
+    """Why no node can read the model. It is kept while the nodes are asked again."""
+    barred: frozenset[str] = frozenset()
+    """Nodes that cannot get the model, or that hold a different one under the same path."""
+    warning: str | None = None
+    """For status: which nodes have a damaged or different copy. Others can still serve it."""
+    version: int = 0
+    """Rises with each change of the answers."""
 
     def take(self, node: str, answer: Inspection | str, now: float) -> None:
         self.asked_at.pop(node, None)
@@ -153,7 +146,7 @@ class Files:
         if isinstance(answer, str):
             self.failed_at = now
         elif answer == self.reading:
-            answer = self.reading  # Nodes that share one object are planned for as one.
+            answer = self.reading  # `plan_search` groups nodes by this object's identity.
         self.answers[node] = answer
         self._compare()
 
@@ -164,7 +157,7 @@ class Files:
             self._compare()
 
     def reading_on(self, node: str) -> Inspection | None:
-        """Shapes differ with the CPU and after a conversion. None for a node that is barred."""
+        """A node's own answer, since shapes vary with its CPU and conversions. None if barred."""
         answer = self.answers.get(node, self.reading)
         return None if isinstance(answer, str) or node in self.barred else answer
 
@@ -214,9 +207,9 @@ PoolId = tuple[str, str]
 
 
 def revision_of(spec: ModelSpec) -> str:
-    """Changes exactly when a running instance no longer matches the model's settings.
+    """A digest of the settings whose change requires the model's instances to restart.
 
-    Defaults are left out, so that nodes agree on it while only some know of a new key.
+    Defaults are left out, so that nodes agree on it during an upgrade that adds a key.
     """
     settings = spec.model_dump_json(exclude=SCHEDULING_KEYS, exclude_defaults=True)
     return sha256(settings.encode()).hexdigest()[:16]
@@ -224,33 +217,33 @@ def revision_of(spec: ModelSpec) -> str:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Wait:
-    """Why a model's waiters wait, and what is worth another try."""
+    """Why a model's waiters are waiting, and what should trigger the next attempt to place it."""
 
     reason: str = ""
     nodes: frozenset[str] = frozenset()
-    """An instance on one of these settling or leaving."""
+    """Retry when an instance on one of these nodes becomes ready, parks or is gone."""
     watching: bool = False
-    """Also one going idle there, or out of its lease, or memory coming free."""
+    """Also retry when an instance there goes idle or its lease ends, or memory comes free."""
     gpus: frozenset[str] = frozenset()
-    """Those of a parked instance. News from the others can wait for `until`."""
+    """If set, only changes on these GPUs trigger a retry. They are where the model is parked."""
     until: float = 0.0
     pressure: float = inf
-    """Its waiters' pressure reaching this."""
+    """Retry when the waiters' pressure reaches this value."""
     pools: frozenset[PoolId] = frozenset()
-    """What it keeps from later models once it is overdue."""
+    """The pools that lower-ranked models may not use once this model is overdue."""
     prefetched: bool = False
-    """A node has been told to read its files meanwhile."""
+    """A node has already been told to read the model's files into its page cache."""
     probed_at: float | None = None
-    """When it began to wait for fresh samples. Then any report is news."""
+    """When the wait for fresh samples began. If set, any report from `nodes` triggers a retry."""
 
 
 @dataclass(slots=True)
-class Verdict:
-    """Whether a model has room, as last reviewed."""
+class RoomCheck:
+    """The cached result of `review_room` for one model."""
 
     refusal: str | None = None
     basis: object = None
-    """What it was drawn from."""
+    """The inputs that the result came from. It is stale once they differ."""
     at: float = -inf
 
 
@@ -259,9 +252,9 @@ class ModelState:
     name: str
     spec: ModelSpec
     revision: str
-    files: Files = field(default_factory=Files)
+    files: NodeReadings = field(default_factory=NodeReadings)
     parts: dict[str, dict[str, InstanceReport]] = field(default_factory=dict)
-    """By instance, then node, with the orders that are on their way applied."""
+    """By instance id, then node. Orders that are not yet acknowledged are already applied."""
     routes: tuple[Route, ...] = ()
     demand: Demand = field(default_factory=Demand)
     waiters: Waiters = field(default_factory=Waiters)
@@ -276,45 +269,55 @@ class ModelState:
     """Starts and wakes ordered since one last succeeded."""
     failed_loads: int = 0
     crashes: int = 0
-    """Since an instance last stayed healthy."""
+    """Crashes since an instance last stayed healthy."""
     not_before: float = 0.0
     denial: Denial | None = None
     """The answer to its requests until `not_before`."""
     failure: str | None = None
-    """Why an instance last failed. That counts as its problem until `failure_until`."""
+    """Why an instance last failed. Status shows it as the model's problem until `failure_until`."""
     failure_until: float = -inf
     refusal: str | None = None
-    """What its waiters were last told of a lack of room."""
-    verdict: Verdict = field(default_factory=Verdict)
+    """The message of the last refusal that its waiters got."""
+    room_check: RoomCheck = field(default_factory=RoomCheck)
     raised: dict[Launch, Measured] = field(default_factory=dict)
     """Footprints assumed for one more try, after a load ran out of memory."""
     ahead_at: float = -inf
-    """When it may next be started ahead. After an unload, not until it has been asked for."""
+    """When it may next be started ahead. An unload sets this to `inf` until its next request."""
     ahead_tries: int = 0
     reviewed_at: float = -inf
-    """When a plan that nobody waited for was last tried."""
+    """When the last background plan, one that no request waited for, was tried."""
     lacking_at_bytes: float = -inf
-    """The least slack that the cluster has had since its full shape was last found not to fit."""
+    """The lowest `slack_bytes` since a plan found no room to restore its degraded instance."""
     asked_at: float = -inf
     """When a new node was last asked for on its behalf."""
     gpu_bytes: tuple[object, int] = (None, 0)
-    """A reading of its files, and what the model would take on one GPU according to it."""
+    """A cache: a reading of its files, and the bytes that it would then take on one GPU."""
     pool_short_until: float = -inf
-    """Until then it is started with a larger KV pool, even in room that others may want."""
+    """Until then it starts with a larger KV pool, even in room that other models may want."""
     backlog_s: float = 0.0
-    """Time that requests have spent queued behind its full instances, in this spell."""
+    """Request-seconds spent queued at its instances. It halves on each tick with no queue."""
     load: float = 0.0
-    """The recent mean of its requests in hand."""
+    """A moving average of its requests in flight."""
 
     @property
     def settings(self) -> str:
-        """A digest of what changes an engine's memory without showing in its launch."""
+        """A digest of the settings that affect an engine's memory but are not in its launch."""
         spec = self.spec
         known = spec.task, sorted(spec.args.items()), sorted(spec.env.items())
         return sha256(repr(known).encode()).hexdigest()[:16]
 
+    @property
+    def on_hub(self) -> bool:
+        return self.spec.source.startswith("hf://")
+
+    def all_parts(self) -> list[InstanceReport]:
+        return [part for parts in self.parts.values() for part in parts.values()]
+
     def instances(self) -> list[InstanceReport]:
-        """Those that stay, each as its first part, or as a part that is not ready yet."""
+        """One report for each instance that is complete, up to date and not being stopped.
+
+        For a split instance, that is a part which is not ready if there is one, or else the first.
+        """
         found = []
         for parts in self.parts.values():
             first = None
@@ -322,12 +325,8 @@ class ModelState:
                 planned = part.placement.parts
                 if part.phase in GOING or part.revision != self.revision:
                     break
-                lags = part.phase is not Phase.READY
-                if (
-                    first is None
-                    or lags
-                    or (first.phase is Phase.READY and node == planned[0].node)
-                ):
+                lags, leads = part.phase is not Phase.READY, node == planned[0].node
+                if first is None or lags or (leads and first.phase is Phase.READY):
                     first = part
             else:
                 if first and len(parts) == len(planned):
@@ -335,9 +334,10 @@ class ModelState:
         return found
 
     def serving(self) -> list[InstanceReport]:
+        """The instances that are ready or loading."""
         return [i for i in self.instances() if i.phase is Phase.READY or i.phase in COMING]
 
-    def keeps(self, instance: str) -> bool:
-        """Whether the instance is among the oldest, which make up its floor."""
+    def is_pinned(self, instance: str) -> bool:
+        """Whether the instance is pinned. The oldest `spec.floor` serving instances are."""
         floor = self.spec.floor
         return floor > 0 and instance in sorted(i.id for i in self.serving())[:floor]

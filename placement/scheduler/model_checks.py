@@ -1,4 +1,7 @@
-"""Why a model cannot be served as things stand. Derived when asked, so it ends with its cause."""
+"""Says why a model cannot be served: now, for status, or under a catalogue that is to be applied.
+
+A model's problem is derived each time it is asked for, so it disappears with its cause.
+"""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,27 +11,35 @@ from fit import FitRequest, Refusal, Snapshot, describe, plan_fit
 from fit.room import room_bytes
 from placement.config.catalogue import Catalogue
 from placement.models.store.records import Inspection
-from placement.scheduler.ledger import NEWS_BYTES
-from placement.scheduler.model import Files, ModelState, revision_of
-from placement.scheduler.plan_search import fit_request, plan_on, unmatched
+from placement.scheduler.ledger import NOTABLE_BYTES
+from placement.scheduler.model import ModelState, NodeReadings, revision_of
+from placement.scheduler.plan_search import describe_missing_labels, fit_request, plan_on
 from placement.scheduler.state import SchedulerState
 
 PLANNED_NODES = 256
-"""Bounds one review, as its plans times the cluster's nodes. The stalest models go first."""
+"""One `review_room` makes at most this many plans, divided by the number of nodes."""
+READING_S = 30.0
+"""The time that each node gets to read the headers of the models being checked."""
+PROBLEMS_SHOWN = 10
+
+Labels = Mapping[str, Mapping[str, str]]
+"""By node."""
+Readings = Mapping[str, Mapping[str, Inspection | str] | None]
+"""By node and then by model. None for a node that did not answer."""
 
 
 def problem_of(cluster: SchedulerState, model: ModelState) -> str | None:
-    """A lack of room is as of the last `review`."""
+    """Why the model cannot be served now, or None. Room is as of the last `review_room`."""
     if not model.routes:
         if model.files.error:
             return model.files.error
         if model.failure and cluster.now < model.failure_until:
             return model.failure
-    return None if _placed(model) else model.verdict.refusal
+    return None if _placed(model) else model.room_check.refusal
 
 
 def review_room(cluster: SchedulerState, among: Iterable[ModelState] | None = None) -> None:
-    """Plan, without acting, for the models whose room may have changed."""
+    """Dry-run a plan for the models whose room may have changed, least recently checked first."""
     if not cluster.nodes or cluster.unadopted:
         return
     room = _lasting_room(cluster)
@@ -36,16 +47,19 @@ def review_room(cluster: SchedulerState, among: Iterable[ModelState] | None = No
         model
         for model in among or cluster.models.values()
         if model.files.reading and not _placed(model)
-        if model.verdict.basis != (room, model.spec, model.files.version)
+        if model.room_check.basis != (room, model.spec, model.files.version)
     )
     count = max(1, PLANNED_NODES // len(cluster.nodes))
-    for model in nsmallest(count, stale, key=lambda model: model.verdict.at):
+    for model in nsmallest(count, stale, key=lambda model: model.room_check.at):
         request = fit_request(cluster, model, runners_up=0)
         assert request
         outcome = plan_on(cluster, model, request, cluster.snapshot())
         lasting = isinstance(outcome, Refusal) and not outcome.transient
-        model.verdict.refusal = describe(outcome) if lasting else None
-        model.verdict.basis, model.verdict.at = (room, model.spec, model.files.version), cluster.now
+        model.room_check.refusal = describe(outcome) if lasting else None
+        model.room_check.basis, model.room_check.at = (
+            (room, model.spec, model.files.version),
+            cluster.now,
+        )
 
 
 def _placed(model: ModelState) -> bool:
@@ -53,28 +67,15 @@ def _placed(model: ModelState) -> bool:
 
 
 def _lasting_room(cluster: SchedulerState) -> Hashable:
-    """Changes with the instances, and roughly with the room that other programs leave them."""
+    """A hash that changes with the instances, and with large changes in each pool's room."""
     found: list[Hashable] = [cluster.policy.fit, frozenset(cluster.drains)]
     for node in cluster.snapshot().nodes:
         found += [node.name, *((r.id, r.parked, r.pinned, r.priority) for r in node.residents)]
         for pool in (node.ram, *node.gpus):
             held = ((r.claims.get(pool.key, 0), r.seen.get(pool.key, 0)) for r in node.residents)
             room = room_bytes(pool, held, cluster.policy.fit)
-            found.append(room and room // NEWS_BYTES)
+            found.append(room and room // NOTABLE_BYTES)
     return hash(tuple(found))
-
-
-# JOINED from vetting.py:
-# Whether the nodes could serve the models of a catalogue that has not been applied yet.
-
-READING_S = 30.0
-"""What each node gets for the headers of the models in doubt."""
-PROBLEMS_SHOWN = 10
-
-Labels = Mapping[str, Mapping[str, str]]
-"""By node."""
-Readings = Mapping[str, Mapping[str, Inspection | str] | None]
-"""By node and then by model. None for a node that did not answer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +98,7 @@ def needs_restart(before: Catalogue, after: Catalogue) -> Objection | None:
 def models_to_check(
     cluster: SchedulerState, before: Catalogue, after: Catalogue
 ) -> tuple[str, ...]:
-    """The models to check. One that is broken already, and left as it is, blocks no change."""
+    """The models that a new catalogue could break. One already broken and unchanged is left out."""
     names = restarted(before, after)
     if after.policy.fit != before.policy.fit:
         kept = (model for model in cluster.models.values() if model.name in after.models)
@@ -122,9 +123,9 @@ def unservable(
     snapshot: Snapshot | None,
     labels: Labels,
 ) -> Objection | None:
-    """Says which of `names` could not be served. Without a `snapshot`, room is not judged."""
+    """Object to the models that could not be served. Without `snapshot`, room is ignored."""
     if snapshot:
-        # Waking an instance that has the old settings must not pass for a way to run.
+        # A parked instance has the old settings, so the planner must not offer to wake it.
         nodes = (
             replace(node, residents=tuple(replace(r, parked=False) for r in node.residents))
             for node in snapshot.nodes
@@ -142,7 +143,7 @@ def unservable(
 def _problem(
     catalogue: Catalogue, name: str, readings: Readings, snapshot: Snapshot | None, labels: Labels
 ) -> str | None:
-    files = Files()
+    files = NodeReadings()
     for node, read in readings.items():
         if read and name in read:
             files.take(node, read[name], 0.0)
@@ -158,7 +159,7 @@ def _problem(
     if spec.nodes:
         nodes = tuple(node for node in snapshot.nodes if spec.runs_on(labels.get(node.name, {})))
         if not nodes:
-            return f"{name}: {unmatched(spec)}."
+            return f"{name}: {describe_missing_labels(spec)}."
         snapshot = replace(snapshot, nodes=nodes)
     request = FitRequest(
         model=name,

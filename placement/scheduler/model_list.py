@@ -1,4 +1,4 @@
-"""Each model as clients' lists show it: what it is, and how it stands."""
+"""Each model's facts and current state, for the model lists that clients fetch."""
 
 from collections.abc import Mapping
 from math import inf
@@ -16,7 +16,7 @@ from placement.scheduler.status import state_of
 
 
 class Loaded(NamedTuple):
-    """A model's ready instances, together."""
+    """Totals over a model's ready instances."""
 
     claimed_bytes: int
     gpu_bytes: int
@@ -29,7 +29,7 @@ class ListedModel(NamedTuple):
     problem: str | None = None
     loaded: Loaded | None = None
     task: str | None = None
-    """This and what follows are empty until a node has read the model."""
+    """This field and those below are empty until a node has read the model."""
     context: int | None = None
     """The most that one request may use."""
     trained_context: int = 0
@@ -42,7 +42,7 @@ class ListedModel(NamedTuple):
     lora_faults: Mapping[str | None, str] = {}
 
     def of_entry(self, variant: str | None) -> "ListedModel":
-        """As one of the entries that share the model's instances shows it; None for its own."""
+        """The listing for one LoRA entry that shares this model's instances; None for the base."""
         fault = self.lora_faults.get(variant)
         return self._replace(state="unavailable", problem=f"lora: {fault}") if fault else self
 
@@ -77,12 +77,8 @@ def _loaded(cluster: SchedulerState, model: ModelState) -> Loaded | None:
     ready = [instance for instance in model.instances() if instance.phase is Phase.READY]
     if not ready:
         return None
-    claims = [
-        claim
-        for each in ready
-        for part in model.parts[each.id].values()
-        for claim in part.claims.items()
-    ]
+    parts = [part for instance in ready for part in model.parts[instance.id].values()]
+    claims = [claim for part in parts for claim in part.claims.items()]
     left_s = max(idle_time_left_s(cluster, model, instance) for instance in ready)
     return Loaded(
         claimed_bytes=sum(size for _, size in claims),

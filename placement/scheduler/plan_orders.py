@@ -1,4 +1,4 @@
-"""Finding room for a model: asking the planner on live figures, and ordering what it plans."""
+"""Converts a plan into orders, estimates its timing, and keeps split instances in step."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,12 +14,13 @@ from placement.scheduler.model import ModelState, PoolId
 from placement.scheduler.state import SchedulerState
 
 FREE_ATTEMPTS = 3
+"""After this many starts and wakes in a row without success, each further one is delayed."""
 WAKE_LEAD_S = 0.5
 """A wake is ordered this long before its GPU is expected to be free for it."""
 
 
-def carry_out(cluster: SchedulerState, model: ModelState, plan: Plan, why: str) -> str | None:
-    """Order the plan; or, as nothing is evicted for a download, return the files that it awaits."""
+def order_plan(cluster: SchedulerState, model: ModelState, plan: Plan, why: str) -> str | None:
+    """Order the plan. If a node lacks the files, evict nothing and return what to wait for."""
     placement = plan.placement
     action: orders.Start | orders.Wake
     if plan.wakes is not None:
@@ -48,12 +49,12 @@ def carry_out(cluster: SchedulerState, model: ModelState, plan: Plan, why: str) 
     for victim, instance in victim_parts(cluster, plan):
         part = instance.placement.parts[0]
         key, kept = (*part.gpus, RAM)[0], (victim.park and part.parked_claims) or {}
-        cluster.displaced[victim.model] = part.claims.get(key, 0) - kept.get(key, 0)
+        cluster.evicted[victim.model] = part.claims.get(key, 0) - kept.get(key, 0)
         if instance.placement.launch.pool and victim.model != model.name:
-            # It gives its larger pool back, and may well fit again without it.
-            cluster.displaced[victim.model] = 0
+            # The victim loses its enlarged KV pool, and may well fit again without it.
+            cluster.evicted[victim.model] = 0
             cluster.models[victim.model].pool_short_until = cluster.now
-    cluster.displaced.pop(model.name, None)
+    cluster.evicted.pop(model.name, None)
     model.attempts += 1
     if model.attempts > FREE_ATTEMPTS:
         model.not_before = cluster.now + min(0.01 * model.attempts**2, 2.0)
@@ -61,7 +62,7 @@ def carry_out(cluster: SchedulerState, model: ModelState, plan: Plan, why: str) 
 
 
 def prefetch(cluster: SchedulerState, model: ModelState, plan: Plan) -> bool:
-    """Have the plan's node read the weights while its victims finish. False if it cannot yet."""
+    """Have the node read the weights while the victims finish. False if it lacks the files."""
     placement = plan.placement
     if plan.wakes is None and missing_files(cluster, model, placement):
         return False
@@ -79,15 +80,15 @@ def nodes_of(cluster: SchedulerState, plan: Plan) -> set[str]:
 
 
 def pools_of(placement: Placement) -> frozenset[PoolId]:
-    """Its GPUs, or the RAM of a part that has none."""
+    """The placement's GPUs, and the RAM of each part that has no GPU."""
     return frozenset((part.node, key) for part in placement.parts for key in part.gpus or (RAM,))
 
 
 def early_s(cluster: SchedulerState, plan: Plan) -> float:
-    """How long the plan can be put off at no cost, because others are loading on its GPUs."""
+    """How long the plan can be postponed for free, because other models are loading on its GPUs."""
     if plan.wakes is None:
         return start_delay_s(cluster, plan) - clearing_s(cluster, plan)
-    # Its victims cannot park during another's wake either.
+    # Clearing time is not subtracted: victims cannot park during another model's wake.
     part = plan.placement.parts[0]
     return cluster.nodes[part.node].waking_s(part.gpus, cluster.now) - WAKE_LEAD_S
 
@@ -105,7 +106,7 @@ def start_delay_s(cluster: SchedulerState, plan: Plan) -> float:
 
 
 def victim_parts(cluster: SchedulerState, plan: Plan) -> Iterator[tuple[Victim, InstanceReport]]:
-    """A part that is to park has the claims and times of the tier that the plan chose."""
+    """Each part of each victim. A part that will park has the figures of its planned tier."""
     for victim in plan.victims:
         if model := cluster.models.get(victim.model):
             for part in model.parts[victim.id].values():
@@ -120,11 +121,8 @@ def clearing_s(cluster: SchedulerState, plan: Plan) -> float:
     return max(times, default=0.0)
 
 
-# JOINED from splits.py:
-# Keeps the parts of an instance that is split across nodes in step: all run, or none does.
-
-
 def align_parts(cluster: SchedulerState, model: ModelState) -> None:
+    """Keep the parts of each split instance in step, so that all of them run or none does."""
     for id, parts in list(model.parts.items()):
         planned = [part.node for part in next(iter(parts.values())).placement.parts]
         if len(planned) == 1:
@@ -146,7 +144,7 @@ def align_parts(cluster: SchedulerState, model: ModelState) -> None:
 
 
 def _reachable(part: InstanceReport) -> bool:
-    """Ranks meet while they load. Any other later part must already listen."""
+    """Whether the first part may start. Ranks connect while loading; other parts must be ready."""
     if DESCRIPTIONS[part.placement.launch.engine].ranks and part.phase is Phase.STARTING:
         return part.pid is not None
     return part.phase is Phase.READY

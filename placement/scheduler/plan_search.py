@@ -1,4 +1,4 @@
-"""Asking the planner, with each node judged by what was read and measured on nodes like it."""
+"""Gets a plan for a model from `fit`: builds the request, and picks the nodes to offer it."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
@@ -13,22 +13,61 @@ from fit.planner.pool import whole_gpu_bytes
 from fit.request import FitRequest
 from fit.snapshot import Snapshot
 from placement.config.catalogue import ModelSpec
-from placement.protocol.reports import InstanceReport
 from placement.scheduler.ledger import Ledger
 from placement.scheduler.model import ModelState
 from placement.scheduler.state import SchedulerState
 from placement.storage.measurements import Setup
 
+WHOLE_CLUSTER_NODES = 16
+NODES_PER_REASON = 3
+MOST_OTHER_MODELS = 64
 
-def setup_of(model: ModelState, files: str, ledger: Ledger, engine: Engine) -> Setup:
-    return Setup(files, model.settings, ledger.report.engines[engine].build, ledger.hardware)
+
+def fit_request(cluster: SchedulerState, model: ModelState, **changes: Any) -> FitRequest | None:
+    """The planner's request for a model, without measurements. None until a node has read it."""
+    files = model.files
+    if (reading := files.reading) is None:
+        return None
+    having = frozenset(n for n, a in files.answers.items() if not isinstance(a, str) and a.on_disk)
+    return FitRequest(
+        model=model.name,
+        shapes=reading.shapes,
+        rules=model.spec.rules,
+        requests_per_s=model.demand.per_s(cluster.now),
+        nodes=frozenset(cluster.nodes.keys() - files.barred) if files.barred else None,
+        on_disk=having if model.on_hub else None,
+        measured=dict(model.raised),
+        others_bytes=others_bytes(cluster, model),
+        pool_is_short=cluster.now < model.pool_short_until,
+        **changes,
+    )
+
+
+def find_plan(
+    cluster: SchedulerState, model: ModelState, request: FitRequest
+) -> tuple[Plan | Refusal, Snapshot]:
+    """Plan on the shortlist. Before refusing a model that is needed, try every node."""
+    few = _shortlist(cluster, model)
+    snapshot = cluster.snapshot(few)
+    outcome = plan_on(cluster, model, request, snapshot)
+    final = isinstance(outcome, Refusal) and not outcome.transient
+    if few is not None and final and (model.waiters or len(model.parts) < model.spec.floor):
+        snapshot = cluster.snapshot()
+        outcome = plan_on(cluster, model, request, snapshot)
+    if isinstance(outcome, Plan):
+        model.start_s = cluster.start_s = outcome.placement.start_s
+    return outcome, snapshot
 
 
 def plan_on(
     cluster: SchedulerState, model: ModelState, request: FitRequest, snapshot: Snapshot
 ) -> Plan | Refusal:
-    """A model that is needed is refused on estimates alone, as only a start mends a bad figure."""
-    if isinstance(allowed := eligible(cluster, model, snapshot), Refusal):
+    """Plan on this snapshot, judging each node by what was measured on nodes like it.
+
+    If the measurements refuse a model that is needed, plan again on estimates alone, since only a
+    new start can correct a wrong measurement.
+    """
+    if isinstance(allowed := _eligible(cluster, model, snapshot), Refusal):
         return allowed
     snapshot = allowed
     plan, policy = cluster.tuning.plan, cluster.policy.fit
@@ -49,7 +88,7 @@ def plan_on(
 def _variants(
     cluster: SchedulerState, model: ModelState, request: FitRequest, snapshot: Snapshot
 ) -> Iterator[FitRequest]:
-    """The request for each group of nodes that agree on the model's shapes and figures."""
+    """One copy of the request for each group of nodes with the same shapes and measurements."""
     alike: dict[Hashable, list[str]] = {}
     for node in snapshot.nodes:
         if reading := model.files.reading_on(node.name):
@@ -68,6 +107,10 @@ def _variants(
         yield replace(variant, nodes=frozenset(nodes)) if groups[1:] else variant
 
 
+def setup_of(model: ModelState, files: str, ledger: Ledger, engine: Engine) -> Setup:
+    return Setup(files, model.settings, ledger.report.engines[engine].build, ledger.hardware)
+
+
 def _measured(
     cluster: SchedulerState, model: ModelState, files: str, ledger: Ledger
 ) -> dict[Launch, Measured]:
@@ -78,25 +121,15 @@ def _measured(
 
 
 def _rank(outcome: Plan | Refusal) -> tuple[int, float]:
-    """As the planner ranks within one group: a short wait is better than a degraded shape."""
+    """Orders outcomes as the planner does: a short wait is better than a degraded launch."""
     if isinstance(outcome, Plan):
         return 2 if outcome.placement.degraded else 0, outcome.cost_s
     return 1 if outcome.transient else 3 if outcome.kind == "blocked" else 4, 0.0
 
 
-# JOINED from eligibility.py:
-# Which nodes may take a model: those that have its labels, and are not drained.
-
-AWAITED_NODE = "a node that is starting"
-
-
-def is_restricted(cluster: SchedulerState, model: ModelState) -> bool:
-    return bool(cluster.drains or model.spec.nodes)
-
-
-def eligible(cluster: SchedulerState, model: ModelState, snapshot: Snapshot) -> Snapshot | Refusal:
-    """The part of the snapshot that the planner may use for this model."""
-    if not is_restricted(cluster, model) or not snapshot.nodes:
+def _eligible(cluster: SchedulerState, model: ModelState, snapshot: Snapshot) -> Snapshot | Refusal:
+    """The nodes of the snapshot that have the model's labels and are not drained."""
+    if not (cluster.drains or model.spec.nodes) or not snapshot.nodes:
         return snapshot
     drained = sorted(node for node in cluster.drains if _has_labels(cluster, model, node))
     nodes = tuple(
@@ -112,21 +145,18 @@ def eligible(cluster: SchedulerState, model: ModelState, snapshot: Snapshot) -> 
     )
     if nodes and not loses_gpus:
         return Snapshot(nodes=nodes)
-    if drained:
-        detail = f"every node that could take it is drained ({', '.join(drained)})"
-    else:
-        detail = unmatched(model.spec)
+    all_drained = f"every node that could take it is drained ({', '.join(drained)})"
     return Refusal(
         model=model.name,
         kind="never",
         need_bytes=0,
         room_bytes=0,
         obstacle="excluded",
-        detail=detail,
+        detail=all_drained if drained else describe_missing_labels(model.spec),
     )
 
 
-def unmatched(spec: ModelSpec) -> str:
+def describe_missing_labels(spec: ModelSpec) -> str:
     labels = (f"{key}={'|'.join(values)}" for key, values in spec.nodes.items())
     return f"no node has the labels that its `nodes` asks for ({', '.join(labels)})"
 
@@ -136,20 +166,13 @@ def _has_labels(cluster: SchedulerState, model: ModelState, node: str) -> bool:
     return model.spec.runs_on(description.labels if description else {})
 
 
-# JOINED from shortlist.py:
-# The nodes worth showing the planner, so that a plan costs the same in a cluster of any size.
+def _shortlist(cluster: SchedulerState, model: ModelState) -> Iterable[Ledger] | None:
+    """The nodes to show the planner, so that a plan's cost is bounded. None means all nodes.
 
-WHOLE_CLUSTER_NODES = 16
-NODES_PER_REASON = 3
-
-
-def shortlist(cluster: SchedulerState, model: ModelState) -> Iterable[Ledger] | None:
-    """None for all. Otherwise those with its instances, and a few more for each reason.
-
-    These are: having its files; the most room among nodes of one kind; and a draw from each kind,
-    fixed for the model, which offers victims.
+    They are the nodes with the model's instances, a few with its files, and for each kind of node
+    the roomiest few and a few more to offer victims. Those last are fixed by the model's name.
     """
-    if len(cluster.nodes) <= WHOLE_CLUSTER_NODES or is_restricted(cluster, model):
+    if len(cluster.nodes) <= WHOLE_CLUSTER_NODES or cluster.drains or model.spec.nodes:
         return None
     answers = model.files.answers.items()
     having = (node for node, answer in answers if not isinstance(answer, str) and answer.on_disk)
@@ -159,23 +182,14 @@ def shortlist(cluster: SchedulerState, model: ModelState) -> Iterable[Ledger] | 
         names.update(nlargest(NODES_PER_REASON, rooms, key=rooms.__getitem__))
         start = crc32(model.name.encode()) % max(1, len(rooms) - NODES_PER_REASON + 1)
         names.update(islice(rooms, start, start + NODES_PER_REASON))
-    # A split instance can be priced as a victim only with all its parts in sight.
+    # A split instance can be priced as a victim only if the planner sees all of its parts.
     instances = [i for name in names for i in cluster.nodes[name].instances.values()]
     names.update(part.node for instance in instances for part in instance.placement.parts)
     return [cluster.nodes[name] for name in sorted(names) if name in cluster.nodes]
 
 
-# JOINED from pools.py:
-# When an instance is worth restarting with a larger KV pool, and what room that may take.
-
-LEAST_WAIT_S = 1.0
-BUSY_RESTARTS = 10
-"""A busy instance is drained once the waiting has cost this many drains and restarts."""
-MOST_OTHER_MODELS = 64
-
-
 def others_bytes(cluster: SchedulerState, model: ModelState) -> int | None:
-    """About what the other models that are not ready would take; None if some are unread."""
+    """Roughly the GPU bytes that the other models that are not serving need. None if unknown."""
     if len(cluster.models) > MOST_OTHER_MODELS:
         return None
     total, ahead = 0, {ledger.ahead for ledger in cluster.nodes.values()}
@@ -188,48 +202,3 @@ def others_bytes(cluster: SchedulerState, model: ModelState) -> int | None:
                 other.gpu_bytes = reading, whole_gpu_bytes(alone)
             total += other.gpu_bytes[1]
     return total
-
-
-def outgrew_pool(instance: InstanceReport) -> bool:
-    """Whether waiting for room in its pool has cost its users more than a restart would."""
-    launch, restart_s = instance.placement.launch, max(instance.placement.start_s, LEAST_WAIT_S)
-    if instance.running:
-        restart_s = BUSY_RESTARTS * (restart_s + instance.drain_s)
-    return instance.pool_wait_s > restart_s and launch.pool_tokens < launch.slots * launch.context
-
-
-def fit_request(cluster: SchedulerState, model: ModelState, **changes: Any) -> FitRequest | None:
-    """None while no node has been able to read the model. `plan_on` adds the measurements."""
-    files = model.files
-    if (reading := files.reading) is None:
-        return None
-    having = frozenset(n for n, a in files.answers.items() if not isinstance(a, str) and a.on_disk)
-    local = not model.spec.source.startswith("hf://")
-    return FitRequest(
-        model=model.name,
-        shapes=reading.shapes,
-        rules=model.spec.rules,
-        requests_per_s=model.demand.per_s(cluster.now),
-        nodes=frozenset(cluster.nodes.keys() - files.barred) if files.barred else None,
-        on_disk=None if local else having,
-        measured=dict(model.raised),
-        others_bytes=others_bytes(cluster, model),
-        pool_is_short=cluster.now < model.pool_short_until,
-        **changes,
-    )
-
-
-def find_plan(
-    cluster: SchedulerState, model: ModelState, request: FitRequest
-) -> tuple[Plan | Refusal, Snapshot]:
-    """Waiters are refused only once every node has been considered."""
-    few = shortlist(cluster, model)
-    snapshot = cluster.snapshot(few)
-    outcome = plan_on(cluster, model, request, snapshot)
-    final = isinstance(outcome, Refusal) and not outcome.transient
-    if few is not None and final and (model.waiters or len(model.parts) < model.spec.floor):
-        snapshot = cluster.snapshot()
-        outcome = plan_on(cluster, model, request, snapshot)
-    if isinstance(outcome, Plan):
-        model.start_s = cluster.start_s = outcome.placement.start_s
-    return outcome, snapshot

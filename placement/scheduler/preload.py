@@ -1,10 +1,11 @@
-"""Starting the models that are likely to be asked for, in idle time and room, and parking them.
+"""Loads models before they are asked for, in idle time and unused room.
 
-Their first request then pays for a wake in place of a start. Until it is parked, such an instance
-is hidden from the planner, and it is stopped as soon as anything else is ordered on its node.
+`load_ahead` brings evicted models back. `start_ahead` starts likely models and parks them, so that
+their first request pays for a wake instead of a start. Until such an instance is parked, it is
+hidden from the planner, and any other start or wake on its node stops it.
 """
 
-from heapq import nsmallest
+from heapq import nlargest, nsmallest
 
 from fit.engines import DESCRIPTIONS
 from fit.plan import Plan, Victim
@@ -13,28 +14,49 @@ from placement.protocol import orders
 from placement.protocol.reports import AT_REST, COMING, TO_PARK, Phase
 from placement.scheduler.ledger import Ledger
 from placement.scheduler.model import ModelState
-from placement.scheduler.plan_orders import carry_out
+from placement.scheduler.plan_orders import order_plan
 from placement.scheduler.plan_search import find_plan, fit_request
+from placement.scheduler.reconcile import background_plan, review_is_due, starts_cleanly
 from placement.scheduler.state import SchedulerState
 
 IDLE_S = 5.0
-"""How long no request must have waited for an instance. It is also the time between reviews."""
+"""Starting ahead needs this long without a waiter. It is also the time between attempts."""
 WORTH_S = 10.0
-"""A start must take this much longer than a wake."""
+"""A model is started ahead only if its start takes this much longer than its wake."""
 RETRY_S = 120.0
-"""Between two tries for one model. It doubles each time, until the model is asked for."""
+"""The time between two tries for one model. It doubles each time, until the model is asked for."""
 MOST_DOUBLINGS = 6
 UNASKED_RAM_SHARE = 0.5
-"""Of a node's RAM. Past it, only models that have been asked for in this run are started."""
+"""Once claims pass this share of a node's RAM, only models that have had a request are started."""
 CANDIDATES = 3
+AHEAD_REQUESTS_PER_S = 1 / 300
+"""An evicted model is loaded ahead only if it is asked for at least this often."""
+
+
+def load_ahead(cluster: SchedulerState) -> None:
+    """Load the most requested of the evicted models that fits without evicting another."""
+    rates = {name: cluster.models[name].demand.per_s(cluster.now) for name in cluster.evicted}
+    for name, rate in rates.items():
+        if rate < AHEAD_REQUESTS_PER_S:
+            del cluster.evicted[name]
+    room = cluster.most_room_bytes()
+    hopeful = (name for name, need_bytes in cluster.evicted.items() if need_bytes <= room)
+    for name in nlargest(CANDIDATES, hopeful, key=rates.__getitem__):
+        model = cluster.models[name]
+        settled = all(part.phase is Phase.PARKED for part in model.all_parts())
+        if settled and review_is_due(cluster, model):
+            plan = background_plan(cluster, model, may_evict=False)
+            if starts_cleanly(plan, cluster) and not plan.victims:
+                order_plan(cluster, model, plan, "Loaded ahead, into idle room")
+                return
 
 
 def start_ahead(cluster: SchedulerState) -> None:
-    """Called on each tick."""
+    """Called on each tick. At most one instance in the cluster is being started ahead at a time."""
     under_way = [node for node, ledger in cluster.nodes.items() if ledger.ahead]
     for node in under_way:
         _follow_up(cluster, node)
-    # Where nodes come and go, an instance that nobody asked for would keep a rented one.
+    # Under autoscaling, an instance that nobody asked for would keep a rented node alive.
     if not cluster.policy.start_ahead or cluster.can_grow or cluster.unadopted:
         return
     if under_way or cluster.waiting or cluster.now < cluster.ahead_at:
@@ -50,20 +72,20 @@ def start_ahead(cluster: SchedulerState) -> None:
         )
         plan = request and find_plan(cluster, model, request)[0]
         if isinstance(plan, Plan) and _suits(cluster, model, plan):
-            if not carry_out(cluster, model, plan, "Started ahead, in idle time, to be parked"):
+            if not order_plan(cluster, model, plan, "Started ahead, in idle time, to be parked"):
                 [cluster.nodes[plan.placement.parts[0].node].ahead] = model.parts
             return
 
 
 def note_request(cluster: SchedulerState, model: ModelState) -> None:
-    """A request waits for the model. If it is being started ahead, that becomes a usual start."""
+    """Called for each new waiter. If its model is being started ahead, that start is taken over."""
     cluster.ahead_at = model.ahead_at = cluster.now + IDLE_S
     model.ahead_tries = 0
     for instance, parts in model.parts.items():
         for ledger in map(cluster.nodes.__getitem__, parts):
             if ledger.ahead == instance:
                 ledger.ahead = None
-                ledger.touch()
+                ledger.invalidate_view()
 
 
 def _follow_up(cluster: SchedulerState, node: str) -> None:
@@ -76,7 +98,7 @@ def _follow_up(cluster: SchedulerState, node: str) -> None:
         or instance.phase not in {Phase.READY, *COMING, *TO_PARK}
     ):
         ledger.ahead = None
-        ledger.touch()
+        ledger.invalidate_view()
     elif instance.phase is Phase.READY:
         model = instance.placement.model
         drops = any(tier.drops_weights for tier in instance.placement.tiers)
@@ -85,16 +107,14 @@ def _follow_up(cluster: SchedulerState, node: str) -> None:
 
 
 def _likely(cluster: SchedulerState) -> list[ModelState]:
-    """The most asked for; then those that have run here before; then the catalogue's order.
+    """The candidates: most requested first, then those that have run before, then catalogue order.
 
-    A Roost that has never served any of its models knows nothing of its users, and stays idle.
+    There are none until some model of the catalogue has run, since nothing is known of its users.
     """
     models = cluster.models.values()
     ran = {setup.files for setup in cluster.measurements.by_setup}
     known = {m.name for m in models if m.files.reading and m.files.reading.fingerprint in ran}
-    room_bytes = max(
-        (max(rooms.values(), default=0) for rooms in cluster.kinds.values()), default=0
-    )
+    room_bytes = cluster.most_room_bytes()
     return nsmallest(
         CANDIDATES if known else 0,
         (model for model in models if _may_start(cluster, model, room_bytes)),
@@ -103,7 +123,7 @@ def _likely(cluster: SchedulerState) -> list[ModelState]:
 
 
 def _may_start(cluster: SchedulerState, model: ModelState, room_bytes: int) -> bool:
-    """With an `idle_timeout`, its user wants it gone while nobody asks for it."""
+    """A model with an `idle_timeout` is left out: its user wants it unloaded while unused."""
     if model.parts or cluster.now < model.ahead_at or not (reading := model.files.reading):
         return False
     if model.spec.floor or model.spec.idle_timeout is not None or model.failure:
@@ -119,7 +139,7 @@ def _at_rest(ledger: Ledger) -> bool:
 
 
 def _suits(cluster: SchedulerState, model: ModelState, plan: Plan) -> bool:
-    """It can park, is worth parking, needs no download, and its node has nothing under way."""
+    """Whether the model can park, is worth parking, needs no download, and its node is quiet."""
     placement, part = plan.placement, plan.placement.parts[0]
     if plan.victims or placement.degraded or not (part.gpus and placement.tiers):
         return False

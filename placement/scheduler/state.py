@@ -1,4 +1,4 @@
-"""The scheduler's books, and the acts that keep them: orders, routes and answers to waiters."""
+"""All of the scheduler's state, and the operations that change it while emitting commands."""
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Mapping
@@ -35,15 +35,15 @@ class SchedulerState:
         self.unadopted: set[str] = set()
         """The nodes that may still take an earlier scheduler's orders."""
         self.descriptions: dict[str, NodeDescribed] = {}
-        """Kept while a node is away."""
+        """By node. An entry is kept after its node has left."""
         self.drains: Mapping[str, Drain] = {}
         self.unmovable: dict[str, str] = {}
-        """The models that stay on a drained node, each with why no other can take it."""
+        """The models that stay on a drained node, each with why no other node can take it."""
         self.node_awaited = False
         self.kinds: dict[Hashable, dict[str, int]] = {}
-        """Nodes of the same hardware and engines, each with its most room on one device."""
+        """By `Ledger.kind`, then by node: that node's `most_room_bytes`."""
         self._slack = (float("-inf"), 0)
-        self.displaced: dict[str, int] = {}
+        self.evicted: dict[str, int] = {}
         """The models that were evicted and have not come back, with the room that they need."""
         self.waiting: dict[str, ModelState] = {}
         """The models that have waiters."""
@@ -52,14 +52,14 @@ class SchedulerState:
         """When starting a model ahead is next considered."""
         self.decisions: deque[do.Decision] = deque(maxlen=100)
         self.start_s = 0.0
-        """Of the latest plan. It stands in for a model that has had none."""
+        """The start time in the latest plan: a guess for models that have had no plan yet."""
         self.now = 0.0
         self.out: list[do.SchedulerCommand] = []
         """The commands of the present step."""
         self._epoch = epoch
 
     def unique_number(self) -> int:
-        """Higher than any that this scheduler or an earlier one has given."""
+        """A number higher than any that this scheduler or an earlier one has returned."""
         self._epoch += 1
         return self._epoch
 
@@ -78,10 +78,16 @@ class SchedulerState:
             ledger.probed_at = self.now
         elif ledger.instances is not before:
             self.index(node, before, ledger.instances)
-            self.kinds[ledger.kind][node] = ledger.most_room_bytes()
+            self.update_room(ledger)
+
+    def update_room(self, ledger: Ledger) -> None:
+        self.kinds.setdefault(ledger.kind, {})[ledger.name] = ledger.most_room_bytes()
+
+    def most_room_bytes(self) -> int:
+        return max((max(rooms.values(), default=0) for rooms in self.kinds.values()), default=0)
 
     def slack_bytes(self) -> int:
-        """No amount of memory, but a figure that rises whenever room comes back anywhere."""
+        """Free bytes less claimed bytes. Only its rises matter: they show that room came back."""
         if self._slack[0] != self.now:
             reports = [ledger.report for ledger in self.nodes.values()]
             free = sum(pool.free_bytes or 0 for r in reports for pool in (r.ram, *r.gpus))
@@ -90,7 +96,7 @@ class SchedulerState:
         return self._slack[1]
 
     def watch(self, node: str) -> None:
-        """Have the node report each instance that goes idle, at once."""
+        """Keep the node reporting at once whenever one of its instances goes idle."""
         if self.now - self.nodes[node].probed_at > WATCH_S / 2:
             self.order(node, orders.Probe())
 
@@ -103,7 +109,7 @@ class SchedulerState:
         for part in instance.placement.parts:
             if part.node in self.nodes and instance.id in self.nodes[part.node].instances:
                 self.order(part.node, orders.Evict(victims=(victim,)))
-        self.displaced.pop(model, None)
+        self.evicted.pop(model, None)
         self.note(model, f"Stopping {model}: {reason}.")
 
     def note(self, model: str, message: str) -> None:
@@ -114,7 +120,7 @@ class SchedulerState:
     def index(
         self, node: str, before: dict[str, InstanceReport], after: dict[str, InstanceReport]
     ) -> list[ModelState]:
-        """File a node's instances under their models. Returns those whose phases changed."""
+        """Copy a node's instances into `ModelState.parts`. Returns the models with a new phase."""
         changed: dict[str, ModelState] = {}
         for id, old in before.items():
             if id not in after and (model := self.models.get(old.placement.model)):
@@ -132,10 +138,11 @@ class SchedulerState:
             self.publish(model)
             if model.spec.floor:  # Which instances make up the floor may have changed.
                 for name in {name for parts in model.parts.values() for name in parts}:
-                    self.nodes[name].touch()
+                    self.nodes[name].invalidate_view()
         return list(changed.values())
 
     def publish(self, model: ModelState) -> None:
+        """Publish the model's routes, if its set of ready instances has changed."""
         ready = {i.id: i for i in model.instances() if i.phase is Phase.READY}
         known = {route.instance for route in model.routes}
         if ready.keys() == known:
@@ -150,7 +157,7 @@ class SchedulerState:
         self.out.append(do.PublishRoutes(model=model.name, routes=model.routes))
 
     def grant(self, model: ModelState) -> None:
-        """Send on the waiters that a ready instance suits, and lease it to them."""
+        """Give routes to the waiters that a ready instance can serve, and lease it for them."""
         routes = [r for r in model.routes if r.instance not in self.nodes[r.node].doubted]
         for id, waiter in list(model.waiters.by_id.items()) if routes else ():
             if fit := tuple(r for r in routes if r.placement.launch.context >= waiter.min_context):
@@ -166,8 +173,11 @@ class SchedulerState:
             self.forget(model, id)
             self.out.append(do.Deny(waiter=id, denial=denial))
 
-    def displaced_by(self, key: str) -> tuple[ModelState, WaiterId] | None:
-        """The newest waiter of the key that has the most, if that is two more than `key` has."""
+    def waiter_to_drop(self, key: str) -> tuple[ModelState, WaiterId] | None:
+        """Which waiter to drop from a full queue to admit a request of `key`, if any.
+
+        It is the newest waiter of the key that has the most, if that key has two more than `key`.
+        """
         waiters = [(m, *each) for m in self.waiting.values() for each in m.waiters.by_id.items()]
         counts = Counter(waiter.key for *_, waiter in waiters)
         [(greediest, count)] = counts.most_common(1)

@@ -1,4 +1,4 @@
-"""The figures of the scheduler's timing, which the simulator tunes and its baselines replace."""
+"""The scheduler's tunable settings. The simulator's baseline policies override them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ Planner = Callable[[Snapshot, FitRequest, FitPolicy], Plan | Refusal]
 class Tuning:
     plan: Planner = plan_fit
     slice_per_swap: float = 0.25
-    """A busy model keeps its place for this many times what its return would cost."""
+    """A busy model's time slice, as a fraction of the time it takes to swap it out and back in."""
     patience: float = 1.0
     """Scales the pressure that waiters need before a busy model is drained for them."""
     overdue_share: float = 0.5
-    """Of `queue_timeout`. Past it a model counts for more, has no patience and holds its GPUs."""
+    """A model is overdue once a request has waited for it this share of `queue_timeout`."""
     by_arrival: bool = False
-    """Serve the model that has waited longest, whatever its waiters and its cost."""
+    """Serve the model that has waited longest, ignoring its waiter count and its load time."""
     loads_ahead: bool = True
     shares_ram: bool = True
     """Decide in advance which instances may keep their weights in RAM when they are parked."""

@@ -1,4 +1,8 @@
-"""Serving the waiters: each model in its turn is placed, refused, or told what it waits for."""
+"""Serves the models that requests wait for, in rank order: each is placed, refused or left waiting.
+
+This module also decides how models share room over time. A busy model is drained only when the
+`pressure` of another model's waiters exceeds the `resistance` of its own expected requests.
+"""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
@@ -12,47 +16,50 @@ from placement.protocol import orders
 from placement.protocol.reports import COMING, QUEUED, TO_PARK, Phase
 from placement.scheduler.commands import Denial
 from placement.scheduler.events import WaiterId
-from placement.scheduler.fleet import NEW_NODE, ask_for_node, new_node_helps
+from placement.scheduler.fleet import ask_for_node, new_node_helps
 from placement.scheduler.inspection import REASK_S, survey
 from placement.scheduler.model import ModelState, PoolId, Wait, Waiter
 from placement.scheduler.plan_orders import (
-    carry_out,
     early_s,
     nodes_of,
+    order_plan,
     pools_of,
     prefetch,
     victim_parts,
 )
-from placement.scheduler.plan_search import (
-    AWAITED_NODE,
-    WHOLE_CLUSTER_NODES,
-    find_plan,
-    fit_request,
-)
+from placement.scheduler.plan_search import WHOLE_CLUSTER_NODES, find_plan, fit_request
 from placement.scheduler.state import SchedulerState
 
 FRESH_S = 0.1
-"""A report older than this is no basis for an eviction."""
+"""A plan is ordered or refused only on node reports that are at most this old."""
 RETRY_S = 5.0
 """The longest that a blocked model goes without a new plan."""
 MOST_WATCHED_NODES = 8
 GIVING_WAY = "other models to finish and give way"
 LOADING = "its load"
+AWAITED_NODE = "a node that is starting"
+NEW_NODE = "a new node"
+LEAST_S = 1e-3
+OVERDUE_WEIGHT = 2.0
+MOST_PATIENT_VISITS = 8
+FOLLOWERS = 6
+"""Beyond its measured rate, a busy model is assumed to get this many requests in the time that one
+takes. This lets it finish undisturbed when only a few requests wait for its room."""
 
 Blocked = dict[Hashable, tuple[int, Wait]]
-"""By what models compete for: the size of the smallest that must wait in this step, and why."""
+"""By what models compete for: the size of the smallest one blocked in this step, and its wait."""
 
 
 def serve_waiters(cluster: SchedulerState, due: Collection[str]) -> None:
-    """Try to place the models in `due`. Later ones may pass a blocked one until it is overdue."""
+    """Try to place the models in `due`. A blocked model can be overtaken until it is overdue."""
     held: set[PoolId] = set()
-    holders = (
+    candidates = (
         model
         for model in cluster.waiting.values()
         if model.name in due or (model.wait.pools and cluster.now >= overdue_at(cluster, model))
     )
     blocked: Blocked = {}
-    for model in sorted(holders, key=partial(queue_rank, cluster)):
+    for model in sorted(candidates, key=partial(queue_rank, cluster)):
         if model.name in due:
             wait = None
             while model.waiters and not (wait := _attempt(cluster, model, held, blocked)):
@@ -66,7 +73,10 @@ def serve_waiters(cluster: SchedulerState, due: Collection[str]) -> None:
 def _attempt(
     cluster: SchedulerState, model: ModelState, held: set[PoolId], blocked: Blocked
 ) -> Wait | None:
-    """One try for the waiters that nothing on its way will suit. None if some were denied."""
+    """Try once to place the waiters that no ready or loading instance can serve.
+
+    Returns None after denying some of them, so that the caller tries again for the rest.
+    """
     instances = model.instances()
     promised = [i for i in instances if i.phase is Phase.READY or i.phase in COMING]
     best = max((i.placement.launch.context for i in promised), default=-1)
@@ -96,7 +106,7 @@ def _attempt(
         replaces=promised[0].id if promised else None,
         waiters=len(waiters),
         runners_up=0,
-        crowded=bool(cluster.displaced) or len(cluster.waiting) > 1,
+        crowded=bool(cluster.evicted) or len(cluster.waiting) > 1,
     )
     if not cluster.nodes or len(cluster.unadopted) == len(cluster.nodes):
         return Wait(reason="a node", until=cluster.now + REASK_S)
@@ -104,23 +114,23 @@ def _attempt(
         if survey(cluster, model):
             return Wait(reason="a node to read its files", until=cluster.now + REASK_S)
         assert model.files.error
-        if cluster.node_awaited and not model.spec.source.startswith("hf://"):
+        if cluster.node_awaited and not model.on_hub:
             return Wait(reason=AWAITED_NODE, until=cluster.now + REASK_S)
         cluster.deny(model, waiters, Denial(code="load_failed", message=model.files.error))
         return None
 
-    # Planning is the dear part, and what keeps one model waiting keeps its like waiting too.
+    # Planning is expensive. Skip it if a similar model, no larger, was just found to be blocked.
     parked = frozenset(pool for instance in instances for pool in pools_of(instance.placement))
     rules = request.rules
     hosts = (request.nodes, tuple(model.spec.nodes.items()))
     rivalry = (parked, rules.priority, rules.device, rules.engine, hosts, may_evict)
     size = min((shape.weight_bytes for shape in request.shapes.values()), default=0)
     if (
-        rivalry in blocked
-        and size >= blocked[rivalry][0]
-        and _shares(cluster, model, blocked[rivalry][1])
+        (rival := blocked.get(rivalry))
+        and size >= rival[0]
+        and _same_wait(cluster, model, rival[1])
     ):
-        return blocked[rivalry][1]
+        return rival[1]
     outcome, snapshot = find_plan(cluster, model, request)
     if isinstance(outcome, Plan):
         model.refusal = None
@@ -136,8 +146,8 @@ def _attempt(
     return wait
 
 
-def _shares(cluster: SchedulerState, model: ModelState, wait: Wait) -> bool:
-    """Whether a model ranked lower would only be told the same."""
+def _same_wait(cluster: SchedulerState, model: ModelState, wait: Wait) -> bool:
+    """Whether planning for this model would only give the same wait as a higher-ranked one got."""
     if wait.pressure == inf:
         return len(cluster.nodes) <= WHOLE_CLUSTER_NODES
     return pressure(cluster, model) < wait.pressure and cluster.now < overdue_at(cluster, model)
@@ -150,7 +160,7 @@ def _refuse(
     snapshot: Snapshot,
     waiters: Mapping[WaiterId, Waiter],
 ) -> Wait | None:
-    """Deny those that need the most context, once the refusal rests on live figures."""
+    """Deny the waiters that need the most context, unless fresh samples or a new node may help."""
     if cluster.unadopted:
         return Wait(reason="a node that is joining", until=cluster.now + REASK_S)
     if wait := _await_samples(cluster, model, sorted(cluster.nodes)[:MOST_WATCHED_NODES]):
@@ -167,17 +177,23 @@ def _refuse(
     model.raised.clear()
     context = max(waiter.min_context for waiter in waiters.values())
     refused = [id for id, waiter in waiters.items() if waiter.min_context == context]
-    cluster.deny(model, refused, _denial(cluster, problem, outcome, snapshot))
+    denial = Denial(
+        code="does_not_fit",
+        message=problem,
+        details={"fit_failure": as_json(outcome, snapshot, cluster.policy.fit)},
+        retry_after_s=None if outcome.kind == "never" and not outcome.foreign else RETRY_S,
+    )
+    cluster.deny(model, refused, denial)
     return None
 
 
 def _commit(cluster: SchedulerState, model: ModelState, plan: Plan, held: set[PoolId]) -> Wait:
-    """Order a plan, unless it is better made later, when more is known."""
+    """Order a plan, unless there is a reason to postpone it. Returns what to wait for next."""
     nodes, pools = nodes_of(cluster, plan), pools_of(plan.placement)
     if not held.isdisjoint(pools):
         return _watch(cluster, model, "a model that has waited longer", nodes)
-    # Victims serve on for as long as the GPU could not begin this load anyway. By then, the
-    # model that was loading may have finished its requests, and be the cheaper victim.
+    # Leave the victims serving while another load occupies the GPU. When it ends, the model
+    # that was loading may have finished its requests and be a cheaper victim.
     if (slack_s := early_s(cluster, plan)) > 0:
         until = cluster.now + max(slack_s, FRESH_S)
         return Wait(reason="another load on its GPU", nodes=frozenset(nodes), until=until)
@@ -191,13 +207,13 @@ def _commit(cluster: SchedulerState, model: ModelState, plan: Plan, held: set[Po
         return wait_for_samples
     count = len(model.waiters)
     why = f"For {count} waiting request{'s' * (count > 1)}"
-    if awaited := carry_out(cluster, model, plan, why):
+    if awaited := order_plan(cluster, model, plan, why):
         return Wait(reason=awaited, until=cluster.now + REASK_S)
     return Wait(reason=GIVING_WAY if plan.victims else LOADING, until=inf)
 
 
 def _await_samples(cluster: SchedulerState, model: ModelState, nodes: Iterable[str]) -> Wait | None:
-    """None if these nodes' figures are live. If not, asks them for a new sample."""
+    """Ask for a new sample from each of these nodes whose report is stale. None if none is."""
     probed_at = cluster.now if model.wait.probed_at is None else model.wait.probed_at
     oldest = min(cluster.now - FRESH_S, probed_at)
     stale = sorted(node for node in nodes if cluster.nodes[node].reported_at < oldest)
@@ -212,9 +228,7 @@ def _await_samples(cluster: SchedulerState, model: ModelState, nodes: Iterable[s
 
 def _await_blockers(cluster: SchedulerState, model: ModelState, refusal: Refusal) -> Wait:
     blockers = (cluster.models[name] for name in refusal.blockers if name in cluster.models)
-    parts = [
-        part for other in blockers for parts in other.parts.values() for part in parts.values()
-    ]
+    parts = [part for other in blockers for part in other.all_parts()]
     pools = frozenset(pool for part in parts for pool in pools_of(part.placement))
     nodes = {node for node, _ in pools if node in cluster.nodes} or cluster.nodes.keys()
     reason = f"{', '.join(refusal.blockers) or 'other models'} to give way"
@@ -222,7 +236,7 @@ def _await_blockers(cluster: SchedulerState, model: ModelState, refusal: Refusal
 
 
 def _watch(cluster: SchedulerState, model: ModelState, reason: str, nodes: Iterable[str]) -> Wait:
-    """Try again as soon as an instance on these nodes goes idle, or its turn or lease ends."""
+    """Wait until an instance on these nodes goes idle, or its time slice or lease ends."""
     watched = sorted(nodes)[:MOST_WATCHED_NODES]
     until = cluster.now + RETRY_S
     for node in watched:
@@ -232,37 +246,18 @@ def _watch(cluster: SchedulerState, model: ModelState, reason: str, nodes: Itera
     return Wait(reason=reason, nodes=frozenset(watched), watching=True, until=until)
 
 
-def _denial(cluster: SchedulerState, problem: str, refusal: Refusal, snapshot: Snapshot) -> Denial:
-    return Denial(
-        code="does_not_fit",
-        message=problem,
-        details={"fit_failure": as_json(refusal, snapshot, cluster.policy.fit)},
-        retry_after_s=None if refusal.kind == "never" and not refusal.foreign else RETRY_S,
-    )
-
-
-# JOINED from time_sharing.py:
-# Whose turn it is: which waiting model goes first, and when a busy one must give way to it.
-
-LEAST_S = 1e-3
-OVERDUE_WEIGHT = 2.0
-MOST_PATIENT_VISITS = 8
-FOLLOWERS = 6
-"""A busy model is taken to get this many more requests in the time that one takes, beyond what
-its rate says. So a few waiters let it finish by itself, which costs its own users nothing."""
-
-
 def visit_s(cluster: SchedulerState, model: ModelState) -> float:
-    """The time to bring the model in and serve one round of requests."""
-    wakes = (part.placement.wake_s for parts in model.parts.values() for part in parts.values())
+    """The time of one visit: starting or waking the model, and serving one round of requests."""
+    wakes = (part.placement.wake_s for part in model.all_parts())
     return max(min(wakes, default=model.start_s or cluster.start_s) + model.service_s, LEAST_S)
 
 
 def queue_rank(cluster: SchedulerState, model: ModelState) -> tuple[int, float, str]:
-    """Priority; then the most waiting ended for each second spent.
+    """A sort key: priority first, then the most waiting relieved per second of a visit.
 
-    Numbers count by their square root, so a rare model's lone request soon has its turn too. The
-    overdue do not simply go first: under overload all are, and the popular models would time out.
+    Request counts enter by their square root, so that a rare model's single request is not passed
+    for long. Overdue models are weighted, and do not simply go first: under overload every model is
+    overdue, and the popular ones would then time out.
     """
     age_s = cluster.now - model.waiters.since
     if cluster.tuning.by_arrival:
@@ -280,32 +275,31 @@ def overdue_at(cluster: SchedulerState, model: ModelState) -> float:
 
 
 def pressure(cluster: SchedulerState, model: ModelState) -> float:
-    """Its waiters, each counted once more for every swap there and back that they have waited."""
+    """The number of waiters, each counted again for every two visits' time since the first came."""
     age_s = cluster.now - model.waiters.since
     return len(model.waiters) * (1 + age_s / (2 * visit_s(cluster, model)))
 
 
 def patience_ends_at(cluster: SchedulerState, model: ModelState, needed: float) -> float:
-    """When its pressure reaches `needed` if no more waiters come, or it has waited long enough."""
+    """When the model's pressure reaches `needed` with no new waiters, or its patience runs out."""
     visits = min(2 * (needed / len(model.waiters) - 1), MOST_PATIENT_VISITS)
     return min(model.waiters.since + visits * visit_s(cluster, model), overdue_at(cluster, model))
 
 
 def resistance(cluster: SchedulerState, model: ModelState, plan: Plan) -> float:
-    """The pressure that draining the plan's busy victims takes: the mean of their own waiters.
+    """The pressure needed to drain the plan's busy victims.
 
-    A drain turns away requests that would have been served at once, and they wait for a return.
+    It is the mean number of the victims' own requests that would be waiting while they are away.
     """
     placement = plan.placement
-    stay_s = (placement.wake_s if plan.wakes else placement.start_s) + model.service_s
+    own_visit_s = (placement.wake_s if plan.wakes else placement.start_s) + model.service_s
     waiters = 0.0
     for victim, part in victim_parts(cluster, plan):
         other, was = cluster.models[victim.model], part.placement
         yields = other is model or other.spec.priority < model.spec.priority
         if part.running and len(other.routes) == 1 and not yields:
-            away_s = (
-                part.drain_s + stay_s + (was.park_s + was.wake_s if victim.park else was.start_s)
-            )
+            swap_s = was.park_s + was.wake_s if victim.park else was.start_s
+            away_s = part.drain_s + own_visit_s + swap_s
             request_s = max(other.service_s, part.drain_s, LEAST_S)
             waiters += (other.demand.per_s(cluster.now) + FOLLOWERS / request_s) * away_s / 2
     return waiters * cluster.tuning.patience

@@ -1,4 +1,4 @@
-"""Writing Roost's own files safely, and reading back those that must not be lost."""
+"""Atomic file writes, and the versioned JSON format of Roost's own files."""
 
 import uuid
 from pathlib import Path
@@ -22,7 +22,7 @@ def replace_file(path: Path, content: bytes, mode: int | None = None) -> None:
     Without `mode` the file keeps the permissions that it had. Raises `OSError`.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    # A name of its own, so that two writers do not meet.
+    # The draft has a unique name, so that concurrent writers do not collide.
     draft = path.with_name(f".draft-{uuid.uuid4().hex}")
     try:
         with atomic_save(str(path), part_file=draft.name, file_perms=mode) as file:
@@ -31,6 +31,11 @@ def replace_file(path: Path, content: bytes, mode: int | None = None) -> None:
     finally:
         # boltons leaves the draft behind when the disk fills as it flushes.
         draft.unlink(missing_ok=True)
+
+
+def format_version(content: bytes) -> int:
+    """The `version` of a JSON document. Raises `msgspec.DecodeError` if it has none."""
+    return msgspec.json.decode(content, type=_Versioned).version
 
 
 def write_state(path: Path, version: int, record: object) -> None:
@@ -42,13 +47,12 @@ def write_state(path: Path, version: int, record: object) -> None:
 def read_state(path: Path, version: int, kind: type[Record]) -> Record | None:
     """What `write_state` stored, or None if there is no such file.
 
-    Raises `InputError` for a file that cannot be understood. Unlike a cache, it never counts as
-    absent, or the next write would destroy it.
+    Raises `InputError` for a file that cannot be understood. Such a file must not count as absent,
+    as a cache would, because the next write would then destroy it.
     """
     try:
         content = path.read_bytes()
-        found = msgspec.json.decode(content, type=_Versioned).version
-        if found != version:
+        if (found := format_version(content)) != version:
             raise InputError(f"{path} has format {found}, and this release reads {version}.")
         return msgspec.json.decode(content, type=kind)
     except FileNotFoundError:

@@ -14,7 +14,7 @@ BACKLOG_LINES = 10_000
 
 
 class LogFile:
-    """A full or slow disk costs lines, and nothing else."""
+    """Never blocks or raises: if the disk is full or slow, lines are dropped."""
 
     def __init__(self, path: Path) -> None:
         with contextlib.suppress(OSError):
@@ -39,7 +39,7 @@ class LogFile:
 
 
 def printable(text: str) -> str:
-    """Control characters are spelled out, so that a terminal obeys none."""
+    """Escapes control characters, so that printing the text cannot control a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

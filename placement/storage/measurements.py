@@ -1,4 +1,4 @@
-"""What launches really took. A cache: losing it costs only accuracy, and every figure lapses."""
+"""The measured memory and times of launches. A cache: figures expire, and are safe to lose."""
 
 import asyncio
 import time
@@ -11,20 +11,20 @@ from typing import NamedTuple
 import msgspec
 
 from fit.launch import Launch, Measured
-from placement.storage.files import replace_file
+from placement.storage.files import format_version, replace_file
 
 FORMAT_VERSION = 2
 LIFE_S = 30 * 86400.0
 PEAK_LIFE_S = 86400.0
-"""Of RAM held beyond the plan. No later reading lowers it, so it has to lapse sooner."""
+"""For RAM held beyond the plan. No later reading lowers it, so it has to expire sooner."""
 SPIKE_LIFE_S = 3600.0
-"""Of whatever an instance shows once it has grown far past its plan, as one request can make it."""
+"""For any figure of an instance far past its plan, which a single request can cause."""
 FIGURES = tuple(field.name for field in fields(Measured))
 UNMEASURED = Measured()
 
 
 class Setup(NamedTuple):
-    """All that a figure depends on beside its launch. Version 1 recorded the files alone."""
+    """Everything besides the launch that a figure depends on. Version 1 recorded only `files`."""
 
     files: str
     settings: str = ""
@@ -33,15 +33,15 @@ class Setup(NamedTuple):
 
 
 class Measurements:
-    """Its times are on the scheduler's clock."""
+    """The figures by setup and launch. Times are on the scheduler's clock."""
 
     def __init__(self, now: float = 0.0) -> None:
         self.now = now
         self.by_setup: dict[Setup, dict[Launch, Measured]] = {}
-        self.lapses_at: dict[tuple[Setup, Launch], dict[str, float]] = {}
-        """For each figure."""
+        self.expires_at: dict[tuple[Setup, Launch], dict[str, float]] = {}
+        """When each figure expires, by its field name in `Measured`."""
         self.unsaved = False
-        self._next_lapse = inf
+        self._next_expiry = inf
 
     def of(self, setup: Setup) -> dict[Launch, Measured]:
         return self.by_setup.get(setup, {})
@@ -49,7 +49,7 @@ class Measurements:
     def learn(
         self, setup: Setup, launch: Launch, measured: Measured, last: Measured, bloated: bool
     ) -> None:
-        """Take the figures of an instance that are new since its `last` ones."""
+        """Store the figures of `measured` that differ from the instance's `last` ones."""
         for name in FIGURES:
             if getattr(measured, name) not in (None, getattr(last, name)):
                 usual_s = PEAK_LIFE_S if name == "host_bytes" else LIFE_S
@@ -61,47 +61,45 @@ class Measurements:
     ) -> None:
         known = self.by_setup.setdefault(setup, {})
         known[launch] = replace(known.get(launch, UNMEASURED), **{name: getattr(measured, name)})
-        self.lapses_at.setdefault((setup, launch), {})[name] = self.now + life_s
-        self._next_lapse = min(self._next_lapse, self.now + life_s)
+        self.expires_at.setdefault((setup, launch), {})[name] = self.now + life_s
+        self._next_expiry = min(self._next_expiry, self.now + life_s)
 
     def advance(self, now: float) -> None:
-        """Forget the figures that have lapsed."""
+        """Set the clock, and forget the figures that have expired."""
         self.now = now
-        if now < self._next_lapse:
+        if now < self._next_expiry:
             return
-        by_setup, lapses_at = self.by_setup, self.lapses_at
-        self.by_setup, self.lapses_at, self._next_lapse = {}, {}, inf
-        for (setup, launch), times in lapses_at.items():
+        by_setup, expires_at = self.by_setup, self.expires_at
+        self.by_setup, self.expires_at, self._next_expiry = {}, {}, inf
+        for (setup, launch), times in expires_at.items():
             for name, at in times.items():
                 if at > now:
                     self.keep(setup, launch, by_setup[setup][launch], name, at - now)
 
 
-@dataclass(frozen=True, slots=True)
-class _Versioned:
-    version: int
+_StoredLaunch = tuple[Setup, Launch, Measured, dict[str, float]]
+"""The last item gives the Unix time at which each figure expires."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Version1(_Versioned):
+class _Version1:
     launches: list[tuple[str, Launch, Measured]]
 
 
 @dataclass(frozen=True, slots=True)
-class _Stored(_Versioned):
-    launches: list[tuple[Setup, Launch, Measured, dict[str, float]]]
-    """The last gives the Unix time at which each figure lapses."""
+class _Version2:
+    launches: list[_StoredLaunch]
 
 
 def load_measurements(
     path: Path, warn: Callable[[str], None] = print, now: float = 0.0
 ) -> Measurements:
-    """A file that cannot be understood is set aside, whole, under another name."""
+    """Read the file. One that cannot be understood is renamed, not overwritten."""
     measurements = Measurements(now)
     try:
-        for setup, launch, measured, lapses_at in _read(path, warn):
-            for name in lapses_at.keys() & FIGURES:
-                if (life_s := min(lapses_at[name] - time.time(), LIFE_S)) > 0:
+        for setup, launch, measured, expires_at in _read(path, warn):
+            for name in expires_at.keys() & FIGURES:
+                if (life_s := min(expires_at[name] - time.time(), LIFE_S)) > 0:
                     measurements.keep(setup, launch, measured, name, life_s)
     except FileNotFoundError:
         pass
@@ -110,18 +108,16 @@ def load_measurements(
     return measurements
 
 
-def _read(
-    path: Path, warn: Callable[[str], None]
-) -> list[tuple[Setup, Launch, Measured, dict[str, float]]]:
+def _read(path: Path, warn: Callable[[str], None]) -> list[_StoredLaunch]:
     content, written = path.read_bytes(), path.stat()
     try:
-        version = msgspec.json.decode(content, type=_Versioned).version
+        version = format_version(content)
         if version == FORMAT_VERSION:
-            return msgspec.json.decode(content, type=_Stored).launches
+            return msgspec.json.decode(content, type=_Version2).launches
         if version != 1:
             raise ValueError(f"format {version} is from a later release")
-        # Its sizes may be spikes, or come from other settings, builds or hardware, and parking
-        # worked otherwise. A wrong start time refuses nothing, so those are carried over.
+        # Keep only start times, which cannot cause a refusal. Version 1's sizes may be spikes or
+        # come from other settings, builds or hardware, and it parked engines differently.
         return [
             (Setup(files), launch, measured, {"start_s": written.st_mtime + LIFE_S})
             for files, launch, measured in msgspec.json.decode(content, type=_Version1).launches
@@ -138,11 +134,11 @@ async def save_measurements(
     offset_s = time.time() - measurements.now
     launches = [
         (setup, launch, measurements.of(setup)[launch], {n: at + offset_s for n, at in ats.items()})
-        for (setup, launch), ats in measurements.lapses_at.items()
+        for (setup, launch), ats in measurements.expires_at.items()
     ]
     measurements.unsaved = False
     try:
-        content = msgspec.json.encode(_Stored(FORMAT_VERSION, launches))
+        content = msgspec.json.encode({"version": FORMAT_VERSION, "launches": launches})
         # A disk that is busy with a download can take seconds to sync.
         await asyncio.to_thread(replace_file, path, content)
     except OSError as error:

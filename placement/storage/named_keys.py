@@ -1,4 +1,4 @@
-"""The keys that `roost keys` hands out, and their use, as they are stored.
+"""Stores the keys that `roost keys` hands out, and each key's usage counts.
 
 A key is 256 random bits, so its plain SHA-256 is as safe as a slow hash, and far quicker.
 """
@@ -128,7 +128,7 @@ class KeyStore:
             write_state(self.path, FORMAT_VERSION, _StoredKeys(keys))
 
     def _lock(self) -> FileLock:
-        """The command line and several Roosts may share the folder."""
+        """A file lock, since the command line and several Roosts may share the folder."""
         return FileLock(self.path.with_suffix(".lock"), timeout=LOCK_TIMEOUT_S)
 
 

@@ -9,8 +9,7 @@ from fit.room import headroom_bytes
 from fit.units import GiB
 from placement.node import commands as node_do
 from placement.node import events as node_on
-from placement.node.lifecycle import RELEASE_TIMEOUT_S
-from placement.node.watchdog import PARK_TIMEOUT_FACTOR, PARK_TIMEOUT_S
+from placement.node.lifecycle import PARK_TIMEOUT_FACTOR, PARK_TIMEOUT_S, RELEASE_TIMEOUT_S
 from placement.protocol import orders
 from placement.protocol.failures import Cause
 from placement.protocol.reports import GOING, LOADING, QUEUED, TO_PARK, Phase

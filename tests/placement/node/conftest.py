@@ -1,3 +1,5 @@
+"""A node machine on one GPU, driven by hand."""
+
 import pytest
 
 from fit.plan import Victim

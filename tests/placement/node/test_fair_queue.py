@@ -1,11 +1,10 @@
-"""Keys take turns at an instance. The rig's engine has two slots, and its queue holds three."""
+"""Fair queueing among keys at an instance. The rig's engine has two slots and a queue of three."""
 
 import random
 
 from fit.launch import Launch
 from placement.node import commands as do
-from placement.node.admission import Admission
-from placement.node.pool import Ticket
+from placement.node.admission import Admission, Ticket
 from tests.support.machines import only
 
 

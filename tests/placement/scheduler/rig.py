@@ -1,4 +1,4 @@
-"""A scheduler with CPU nodes that obey at once, and whose reports the test may alter."""
+"""A scheduler with CPU nodes that perform orders at once, and whose reports the test may alter."""
 
 from dataclasses import replace
 
@@ -60,9 +60,9 @@ class Rig:
         commands = self.scheduler.step(self.now, event)
         self.out += commands
         for sent in only(do.SendOrder, commands):
-            self._obey(sent.node, sent.order)
+            self._perform(sent.node, sent.order)
 
-    def _obey(self, node, order):
+    def _perform(self, node, order):
         action = order.action
         gone = {victim.id for victim in getattr(action, "victims", ())}
         instances = [i for i in self.reports[node].instances if i.id not in gone]

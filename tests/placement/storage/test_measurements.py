@@ -1,4 +1,4 @@
-"""A measurement belongs to its setup, lapses, and never alone refuses a model."""
+"""A measurement belongs to its setup, expires, and never alone refuses a model."""
 
 import asyncio
 import json
@@ -78,7 +78,7 @@ def test_a_measurement_does_not_let_a_pinned_model_block_it():
 
 
 @pytest.mark.parametrize(("bloated", "life_s"), [(True, HOUR_S), (False, DAY_S)])
-def test_a_peak_lapses(bloated, life_s):
+def test_a_peak_expires(bloated, life_s):
     rig, estimated = measured_once(8, bloated)
     rig.tick(life_s - 1)
     assert claim(rig.ask("a")) == 8 * GiB

@@ -141,7 +141,7 @@ def test_a_lease_ends_even_if_its_waiter_never_comes():
     assert victims(rig.report()) == ["a"]
 
 
-def test_a_busy_model_keeps_its_turn_and_an_alarm_marks_its_end():
+def test_a_busy_model_keeps_its_time_slice_and_an_alarm_marks_its_end():
     rig = Rig(instance("a", running=1, phase_s=0.5, drain_s=1.0), tuning=Tuning(patience=0))
     commands = rig.ask("b")
     assert victims(commands) == []
@@ -234,7 +234,7 @@ def test_an_order_is_repeated_until_it_is_acknowledged():
     assert only(do.SendOrder, rig.tick()) == []
 
 
-def test_a_silent_node_is_forgotten_and_an_echo_does_not_bring_it_back():
+def test_a_silent_node_is_forgotten_and_a_late_report_does_not_bring_it_back():
     rig = Rig(instance("a"))
     commands = [command for _ in range(7) for command in rig.tick()]
     assert do.PublishRoutes(model="a", routes=()) in commands

@@ -1,4 +1,4 @@
-"""No false refusal and no false alarm: a model's problem is what stands in its way now."""
+"""A model's reported problem is what blocks it now: no false refusals, and no stale warnings."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from placement.protocol.reports import Ending, Phase
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
 from placement.scheduler.inspection import REREAD_S, models_to_reread
-from placement.scheduler.model import Files
+from placement.scheduler.model import NodeReadings
 from tests.placement.scheduler.rig import Rig, lean
 from tests.support.checkpoints import write_checkpoint
 from tests.support.hypothetical import large
@@ -25,7 +25,7 @@ from tests.support.standins import write_standin
 
 
 def barred(*sources):
-    files = Files()
+    files = NodeReadings()
     for node, source in enumerate(sources):
         files.take(str(node), store.inspect(ModelSpec(source=str(source))), 0.0)
     return files.barred
@@ -50,7 +50,7 @@ def test_a_copy_is_the_same_model_and_a_fine_tune_is_not(tmp_path):
     assert barred(original, copy, tuned) == {"2"}
 
 
-def test_status_names_a_node_whose_copy_differs_until_it_is_mended():
+def test_status_names_a_node_whose_copy_differs_until_it_is_replaced():
     rig = Rig({"m": lean()}, nodes=["a"])
     rig.readings["b"] = {"likeness": "another"}
     rig.join("b")
@@ -69,7 +69,7 @@ def test_status_names_a_node_whose_copy_differs_until_it_is_mended():
 def test_a_damaged_copy_is_named_and_an_absent_one_is_not(tmp_path):
     sound = write_standin("tiny", tmp_path / "m.gguf", fill=True)
     (tmp_path / "cut.gguf").write_bytes(sound.read_bytes()[:-4096])
-    files = Files()
+    files = NodeReadings()
     files.take("a", store.inspect(ModelSpec(source=str(sound))), 0.0)
     for node in ("absent", "cut"):
         with pytest.raises(ModelError) as raised:

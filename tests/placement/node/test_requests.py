@@ -121,7 +121,7 @@ def test_reports_carry_the_traffic_that_the_scheduler_never_sees(rig):
     rig.end("a", 1)
     rig.tick(2)
     [instance] = rig.report.instances
-    assert (instance.arrived, round(instance.busy_s), round(instance.idle_s)) == (1, 3, 2)
+    assert (instance.arrived, round(instance.service_s), round(instance.idle_s)) == (1, 3, 2)
 
 
 def test_a_withdrawn_start_lets_its_victim_serve_on(rig):
@@ -132,7 +132,7 @@ def test_a_withdrawn_start_lets_its_victim_serve_on(rig):
     assert rig.phases() == {"a": "ready"} and rig.arrive("a", 2) == [Admit(request=2)]
 
 
-def test_the_first_part_of_a_split_waits_for_word_of_the_others(rig):
+def test_the_first_part_of_a_split_waits_until_the_others_can_be_reached(rig):
     assert rig.start("a", 8, nodes=("n", "other")) == []
     split = placement("a", 8, nodes=("n", "other"))
     assert rig.order(orders.Proceed(instance="a", peers=("other:1",))) == [

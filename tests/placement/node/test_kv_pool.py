@@ -5,9 +5,8 @@ import random
 import pytest
 
 from fit.launch import Launch
-from placement.node.admission import Admission
+from placement.node.admission import Admission, Ticket
 from placement.node.commands import Admit, CountPrompt, SetAside
-from placement.node.pool import Ticket
 
 CONTEXT = 8192
 
@@ -98,7 +97,7 @@ def test_an_overfilled_pool_never_overflows_and_every_request_ends(seed):
     left = [chance.randint(1, CONTEXT - prompt) for prompt in prompts]
     running, leaving, done = {}, [], set()
 
-    def obey(commands):
+    def perform(commands):
         for command in commands:
             if isinstance(command, Admit):
                 running[command.request] = 0
@@ -107,7 +106,7 @@ def test_an_overfilled_pool_never_overflows_and_every_request_ends(seed):
 
     for number, prompt in enumerate(prompts):
         limit = chance.choice([None, left[number]])
-        obey(arrive(requests, number, prompt, limit, resumable=chance.random() < 0.7))
+        perform(arrive(requests, number, prompt, limit, resumable=chance.random() < 0.7))
     for now in range(10_000):
         told = [number for number in leaving if number in running]
         leaving.clear()
@@ -115,11 +114,11 @@ def test_an_overfilled_pool_never_overflows_and_every_request_ends(seed):
             running[number] += (step := min(50, left[number]))
             left[number] -= step
         assert sum(prompts[number] + decoded for number, decoded in running.items()) <= CONTEXT
-        obey(requests.decoded(now, list(running.values()), 50))
+        perform(requests.decoded(now, list(running.values()), 50))
         for number in [number for number in running if not left[number] or number in told]:
             prompts[number] += running.pop(number)
             done.update([] if left[number] else [number])
-            obey(
+            perform(
                 requests.set_aside(now, number, False)
                 if left[number]
                 else requests.end(now, number, 1)

@@ -4,13 +4,13 @@ from typing import Any
 
 
 class RoostError(Exception):
-    """Shown as it is, with no traceback."""
+    """The command line prints the message, with no traceback, and exits with `exit_code`."""
 
     exit_code = 1
 
 
 class InputError(RoostError):
-    """Bad usage or a bad file. The message names the file, the key and the mend."""
+    """Bad usage or a bad file. The message names the file, the key and how to fix it."""
 
     exit_code = 2
 

@@ -1,1 +1,1 @@
-"""What users write: the catalogue in `models.yaml`, YAML files, and sizes and durations."""
+"""Reads what users write: `models.yaml`, other YAML files, and sizes and durations."""

@@ -1,4 +1,4 @@
-"""Sizes and durations as people write them."""
+"""Parses sizes and durations as people write them, such as `24GiB` and `1h30m`."""
 
 import re
 from collections.abc import Mapping
@@ -49,7 +49,7 @@ def parse_duration(value: object) -> float:
 
 
 def _terms(text: str, units: Mapping[str, int | Fraction]) -> list[Fraction]:
-    """The value of each number with its unit; empty unless they make up the whole text."""
+    """The value of each number-and-unit term. Empty if the text holds anything else."""
     if len(text) > _MAX_LENGTH or _TERM.sub("", text.lower()):
         return []
     found = _TERM.findall(text.lower())

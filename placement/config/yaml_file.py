@@ -1,4 +1,4 @@
-"""Reads a user's YAML file into a pydantic model, or says which line to mend and how."""
+"""Loads a user's YAML file into a pydantic model. Errors give the line and how to fix it."""
 
 import gc
 import hashlib
@@ -17,7 +17,7 @@ from placement.errors import InputError
 
 MAX_FILE_BYTES = 8 * MiB
 _MAX_PROBLEMS = 10
-_SUSPECTS = {
+_SYNTAX_ADVICE = {
     "```": "remove the ``` lines around the text",
     "\N{NO-BREAK SPACE}": "this line or the one above has a no-break space: retype its spaces",
     "\t": "indent with spaces, not tabs",
@@ -30,7 +30,7 @@ Keys = Sequence[str | int]
 
 
 class MisplacedValueError(ValueError):
-    """For a validator that checks several values: `keys` lead from it to the one at fault."""
+    """Raised by a validator of a whole section. `keys` is the path from there to the bad value."""
 
     def __init__(self, keys: Keys, problem: str) -> None:
         super().__init__(problem)
@@ -40,14 +40,16 @@ class MisplacedValueError(ValueError):
 def load_yaml(
     path: Path | str, model: type[Model], content: bytes | None = None, **context: object
 ) -> Model:
-    """Validators get `context`, with the file's folder under "folder". Raises InputError.
+    """Raises `InputError`. Validators receive `context`, plus the file's folder as "folder".
 
-    `content` stands in for the file's, to check a change before it is saved.
+    If `content` is given it is read in place of the file, to check a change before it is saved.
     """
     collecting = gc.isenabled()
-    gc.disable()  # Nothing made here is a cycle, and looking for one doubles a large file's time.
+    gc.disable()  # Loading makes no cycles, and the collector would double a large file's time.
     try:
-        root = _parse(Path(path), _read(Path(path)) if content is None else content, model)
+        root = _parse(
+            Path(path), read_yaml_bytes(Path(path)) if content is None else content, model
+        )
         return _load(path, root, model, {"folder": Path(path).absolute().parent, **context})
     finally:
         if collecting:
@@ -63,17 +65,17 @@ def _load(
         except ValidationError as error:
             details = error.errors(include_url=False)
         if not sum(_retype(root, detail) for detail in details):
-            break
-    raise InputError(_report(path, root, model, details))
+            raise InputError(_report(path, root, model, details))
 
 
 def _report(
     path: Path | str, root: YamlNode, model: type[BaseModel], details: list[ErrorDetails]
 ) -> str:
-    """One problem for each value, in the file's order. Missing keys, often a symptom, go last."""
+    """Lists one problem per value, in file order. Missing keys go last: a typo often causes
+    them."""
     first: dict[tuple[bool, int, str], ErrorDetails] = {}
     for detail in details:
-        keys, nodes = _trail(root, detail["loc"])
+        keys, nodes = _follow(root, detail["loc"])
         first.setdefault((detail["type"] == "missing", nodes[-1].line, str(keys)), detail)
     problems = [_describe(path, root, model, first[at]) for at in sorted(first)[:_MAX_PROBLEMS]]
     if len(first) > _MAX_PROBLEMS:
@@ -81,7 +83,7 @@ def _report(
     return "\n".join(problems)
 
 
-def _read(path: Path) -> bytes:
+def read_yaml_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             return file.read(MAX_FILE_BYTES + 1)
@@ -114,17 +116,17 @@ def _describe_syntax(path: Path, content: bytes, error: yaml.MarkedYAMLError) ->
     if error.context_mark and error.context_mark.line != line:
         problem += f" {error.context} from line {error.context_mark.line + 1}"
     nearby = b"".join(content.splitlines()[max(0, line - 1) : line + 1])
-    for suspect, mend in _SUSPECTS.items():
+    for suspect, advice in _SYNTAX_ADVICE.items():
         if suspect.encode() in nearby:
-            return f"{problem}; {mend}"
+            return f"{problem}; {advice}"
     return (
         f"{problem}; check the indentation, put a space after each colon, "
         "and quote a value that holds punctuation"
     )
 
 
-def _trail(root: YamlNode, loc: Keys) -> tuple[list[str | int], list[YamlNode]]:
-    """The parts of `loc` that are in the file, and the nodes from the root along them."""
+def _follow(root: YamlNode, loc: Keys) -> tuple[list[str | int], list[YamlNode]]:
+    """Follows pydantic's error location through the file. Returns the keys and nodes on the way."""
     keys, nodes = [], [root]
     for key in loc:
         if (child := (nodes[-1].children or {}).get(key)) is not None:
@@ -134,8 +136,11 @@ def _trail(root: YamlNode, loc: Keys) -> tuple[list[str | int], list[YamlNode]]:
 
 
 def _retype(root: YamlNode, detail: ErrorDetails) -> bool:
-    """Settles what only the schema can tell: that `3.10` is text, or that nothing is a section."""
-    keys, nodes = _trail(root, detail["loc"])
+    """Fixes a scalar whose type only the schema can tell, and returns whether it did.
+
+    `3.10` becomes text where text is expected, and an empty value becomes an empty section or list.
+    """
+    keys, nodes = _follow(root, detail["loc"])
     node = nodes[-1]
     if node.text is None or isinstance(node.value, str | dict | list):
         return False
@@ -152,7 +157,7 @@ def _retype(root: YamlNode, detail: ErrorDetails) -> bool:
 def _describe(
     path: Path | str, root: YamlNode, model: type[BaseModel], detail: ErrorDetails
 ) -> str:
-    keys, nodes = _trail(root, _location(detail))
+    keys, nodes = _follow(root, _location(detail))
     problem = problem_of(detail, model, nodes[-1].text)
     where = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:80]}" for key in keys)
     place = f"{path}:{nodes[-1].line}"
@@ -165,7 +170,7 @@ def _location(detail: ErrorDetails) -> Keys:
 
 
 def problem_of(detail: ErrorDetails, model: type[BaseModel], written: str | None = None) -> str:
-    """What is wrong and the mend, without the place. `written` is the value as a file spells it."""
+    """Says what is wrong and how to fix it, but not where. `written` is the value's source text."""
     kind, loc = detail["type"], detail["loc"]
     if (cause := detail.get("ctx", {}).get("error")) is not None:
         return str(cause)
@@ -184,7 +189,7 @@ def problem_of(detail: ErrorDetails, model: type[BaseModel], written: str | None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The choice that `word` is probably a slip for, or else all of them."""
+    """Advice for an unknown word: the closest of the choices, or else the list of them."""
     choices = list(choices)
     if close := get_close_matches(word[:80].lower(), choices, n=1, cutoff=0.65):
         return f"did you mean {close[0]!r}?"
@@ -204,13 +209,13 @@ def _keys_at(annotation: Any, keys: Keys) -> list[str]:
             return list(fields)
         field = fields.get(str(keys[0]))
         return _keys_at(field.annotation, keys[1:]) if field else []
-    return [key for member in arguments for key in _keys_at(member, keys)]
+    return [key for argument in arguments for key in _keys_at(argument, keys)]
 
 
 def load_record(
     given: Model | Mapping[str, Any] | Path | str, model: type[Model], **context: object
 ) -> Model:
-    """From a file, or from the data that one would hold. Raises InputError."""
+    """Loads `model` from a YAML file's path, or from equivalent data. Raises `InputError`."""
     if isinstance(given, Path | str):
         return load_yaml(given, model, None, **context)
     try:
@@ -224,7 +229,7 @@ def load_record(
 
 
 def file_digest(path: Path) -> str | None:
-    """Tells whether two machines have the same YAML file. None if it cannot be read."""
+    """A YAML file's SHA-256, to compare it between machines. None if unreadable or too large."""
     try:
         small = path.is_file() and path.stat().st_size <= MAX_FILE_BYTES
         return hashlib.sha256(path.read_bytes()).hexdigest() if small else None

@@ -1,19 +1,23 @@
-"""YAML as plain values that remember their lines, read within fixed limits.
+"""Parses YAML into plain values that remember their lines, within limits on depth and size.
 
-The tree is built from libyaml's events, so a limit stops the read at the first event past it.
 Scalars follow YAML 1.2 (`no` is text, `010` is ten), and keys are always text.
+
+The tree is built from libyaml's events, so parsing stops at the first event past a limit. PyYAML's
+composer does not serve: it builds the whole tree before any limit of ours can apply, gives an alias
+its anchor's line, and refuses an anchor that is defined again. ruamel.yaml's round-trip loader,
+which is pure Python, is many times slower.
 """
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
 
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
-"""With every alias counted at its full size."""
+"""The limit on values in a file, with every alias counted at its expanded size."""
 TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH} levels"
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -68,15 +72,13 @@ class _TreeBuilder:
             if (target := self._anchors.get(name)) is None:
                 raise TreeError(line, f"*{name} needs a finished &{name} above it, or quotes")
             self._count(line, target.size, depth + target.height)
-            return YamlNode(
-                target.value, line, target.text, target.children, target.size, target.height
-            )
+            return replace(target, line=line)
         self._count(line, 1, depth)
         if event.tag not in (None, "!", "tag:yaml.org,2002:str"):
             raise TreeError(line, f"the tag {event.tag} is not supported; write the plain value")
         if isinstance(event, yaml.ScalarEvent):
             plain = not event.style and event.tag is None
-            node = YamlNode(_typed(event.value) if plain else event.value, line, event.value)
+            node = YamlNode(_scalar_value(event.value) if plain else event.value, line, event.value)
         else:
             before = self._values - 1
             mapping = isinstance(event, yaml.MappingStartEvent)
@@ -126,7 +128,7 @@ class _TreeBuilder:
         return entries
 
 
-def _typed(text: str) -> object:
+def _scalar_value(text: str) -> object:
     if (word := text.lower()) in _WORDS:
         return _WORDS[word]
     if _INTEGER.fullmatch(text):

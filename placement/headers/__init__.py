@@ -1,4 +1,4 @@
-"""A model's shape, read from its headers without touching its weights."""
+"""Reads a model's shape from its GGUF or safetensors headers, without loading its weights."""
 
 from placement.headers.companions import with_companions
 from placement.headers.config_tensors import shape_as_gguf

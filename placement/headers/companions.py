@@ -1,4 +1,7 @@
-"""What runs beside a model in its engine: a projector for images or audio, and a draft model."""
+"""Adds to a model's shape what its engine loads beside it: a projector and a draft model.
+
+A projector is the encoder that turns images or audio into the language model's input.
+"""
 
 from dataclasses import replace
 from typing import BinaryIO
@@ -8,10 +11,10 @@ from placement.headers.fields import HeaderError
 from placement.headers.gguf_file import read_header
 
 MAX_PATCHES = 16_384
-"""The largest image of an encoder that takes any size: 4,096 tokens, each of four patches."""
+"""The image size assumed for an encoder that takes any size: 4,096 tokens of four patches each."""
 AUDIO_FRAMES = 1500
 """Thirty seconds, which is as much as an audio encoder takes at once."""
-_FIXED_SIZE = ("", "mlp", "ldp", "ldpv2", "gemma3", "idefics3", "internvl", "llama4")
+_FIXED_SIZE_PROJECTORS = ("", "mlp", "ldp", "ldpv2", "gemma3", "idefics3", "internvl", "llama4")
 
 
 def with_companions(
@@ -25,7 +28,7 @@ def with_companions(
 def image_encoder(
     weight_bytes: int, *, side: int, patch: int, width: int, ffn: int, heads: int
 ) -> Projector:
-    """Sized for the activations and pixels of its largest image. A side of 0 means any size."""
+    """Sizes an encoder's buffers for its largest image. `side` is in pixels; 0 means any size."""
     patch = patch or 14
     patches = (side // patch) ** 2 or MAX_PATCHES
     return Projector(
@@ -46,16 +49,16 @@ def _read_projector(file: BinaryIO) -> Projector:
         kind = clip.text("projector_type") or vision.text("projector_type")
         images = image_encoder(
             weight_bytes,
-            side=vision.number("image_size", default=0) if kind in _FIXED_SIZE else 0,
+            side=vision.number("image_size", default=0) if kind in _FIXED_SIZE_PROJECTORS else 0,
             patch=vision.number("patch_size", default=0),
             width=width,
             ffn=vision.number("feed_forward_length", default=0),
             heads=vision.number("attention.head_count", default=16),
         )
-    sound = 4 * AUDIO_FRAMES * 12 * audio.number("embedding_length", default=0)
-    sound_scores = 6 * AUDIO_FRAMES**2 * audio.number("attention.head_count", default=0)
+    audio_bytes = 4 * AUDIO_FRAMES * 12 * audio.number("embedding_length", default=0)
+    audio_scores = 6 * AUDIO_FRAMES**2 * audio.number("attention.head_count", default=0)
     return Projector(
         weight_bytes=weight_bytes,
-        compute_bytes=images.compute_bytes + sound,
-        score_bytes=images.score_bytes + sound_scores,
+        compute_bytes=images.compute_bytes + audio_bytes,
+        score_bytes=images.score_bytes + audio_scores,
     )

@@ -1,4 +1,4 @@
-"""A Hugging Face `config.json`: the model's dimensions, and what each layer remembers."""
+"""Reads the JSON files of a Hugging Face model: `config.json`, and its pooling settings."""
 
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
@@ -11,7 +11,8 @@ from placement.headers.layout import Cache, Layout
 
 
 class Mixer(Enum):
-    """How a layer mixes tokens."""
+    """How a layer combines tokens: by full or sliding-window attention, by a state, or not at
+    all."""
 
     FULL = auto()
     WINDOW = auto()
@@ -27,9 +28,9 @@ _LAYER_TYPES = {
 
 
 class Config:
-    """The language model in a config, with its family's defaults filled in.
+    """The language model that a `config.json` describes, with its family's defaults filled in.
 
-    `from_engine` holds the language model's keys as an installed engine reads them.
+    `from_engine` is the same config as an installed engine parsed it, and overrides the file.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Config:
         defaults = families.DEFAULTS.get(self.family, {})
         if self.nested:
             defaults = families.NESTED_DEFAULTS.get(self.family, defaults)
-        if not self.nested:
+        else:
             families.refuse_other_kinds(self.top, self.family)
         self.keys = Fields(defaults | given | _usable(from_engine or {}), "config.json")
         self.known = self.family in families.KNOWN
@@ -56,11 +57,11 @@ class Config:
         self.dims = self._dimensions()
 
     def size(self, *keys: str) -> int:
-        """The first of the keys that is set, or 0."""
+        """The value of the first of `keys` that is set, or 0."""
         return self.keys.number(*keys, default=0)
 
     def tower(self, name: str) -> Fields:
-        """The section of an image or audio encoder, which lies beside the language model's."""
+        """The config section of an image or audio encoder, such as `vision_config`."""
         thinker = self.top.section("thinker_config")
         return (thinker if thinker.values else self.top).section(name)
 
@@ -71,10 +72,10 @@ class Config:
 
     @property
     def generates(self) -> bool:
-        """It has an output layer. `Qwen2Model` is `Qwen2ForCausalLM` without one."""
+        """Whether the model has an output layer. `Qwen2ForCausalLM` has; `Qwen2Model` has not."""
         bare = f"['{self.family.replace('_', '')}model']"
         headless = str(self.top.get("architectures")).lower().replace("_", "") == bare
-        # ChatGLM gives its whole model the bare name.
+        # ChatGLM calls itself `ChatGLMModel` although it has an output layer.
         headless = headless and not self.nested and self.family != "chatglm"
         return not (self.bidirectional or self.ranks or headless)
 
@@ -139,13 +140,8 @@ class Config:
         """The width of the feed-forward network that runs beside the routed experts."""
         if self.keys.get("enable_moe_block"):
             return self.dense_ffn()
-        return self.size(
-            "shared_expert_intermediate_size",
-            "moe_shared_expert_intermediate_size",
-            "shared_intermediate_size",
-        ) or self.size("n_shared_experts", "num_shared_experts") * self.size(
-            "moe_intermediate_size"
-        )
+        count = self.size("n_shared_experts", "num_shared_experts")
+        return self.size(*families.SHARED_FFN) or count * self.size("moe_intermediate_size")
 
     def _ffn(self) -> int:
         return self.size(*families.FFN) or 4 * self._width()
@@ -157,7 +153,7 @@ class Config:
         return 1 if self._is_state_space() else self.keys.number(*families.HEADS)
 
     def _is_state_space(self) -> bool:
-        """It has no attention at all, like Mamba."""
+        """Whether the model has no attention layers at all, like Mamba."""
         return self.size("state_size") > 0 and not self.size(*families.HEADS[:3])
 
     def _count_layers(self) -> int:
@@ -167,13 +163,11 @@ class Config:
         return keys.number(*families.LAYERS, limit=MAX_LAYERS)
 
     def _mixers(self, trusted: bool) -> list[Mixer]:
-        """Full attention keeps the most, so it stands for every layer that is not understood."""
+        """Each layer's kind. One in doubt counts as full attention, which needs most memory."""
         layers = range(self.layers)
         if self._is_state_space():
             return [Mixer.RECURRENT for _ in layers]
-        if not trusted:
-            return [Mixer.FULL for _ in layers]
-        if self._kinds_key:
+        if trusted and self._kinds_key:
             names = self.keys.items(self._kinds_key, self.layers)
             mixers = [_LAYER_TYPES.get(str(name), Mixer.FULL) for name in names]
         elif self.known:
@@ -220,7 +214,7 @@ class Config:
 
 
 def is_understood(config: Mapping[str, Any]) -> bool:
-    """False if an installed engine may know more of it. Raises for a model of another kind."""
+    """Whether Roost can size the model without asking an engine. Raises `OtherKindError`."""
     try:
         return Config(config).known
     except families.OtherKindError:
@@ -230,7 +224,7 @@ def is_understood(config: Mapping[str, Any]) -> bool:
 
 
 def _flattened(top: Fields) -> tuple[dict[str, object], bool]:
-    """The keys of the language model over those around it, and whether it has a section."""
+    """Merges the nested sections, the innermost winning. Also says whether the model was nested."""
     given, section = _usable(top.values), top
     for name in families.TEXT_SECTIONS:
         if (inner := section.section(name)).values:
@@ -241,7 +235,7 @@ def _flattened(top: Fields) -> tuple[dict[str, object], bool]:
 
 
 def _usable(values: Mapping[str, object]) -> dict[str, object]:
-    """Without nulls, and with the largest of a size that is given for each layer."""
+    """Drops nulls, and replaces each per-layer list of sizes by its largest."""
     found = {key: value for key, value in values.items() if value is not None}
     for key in families.PER_LAYER:
         sizes = found.get(key)
@@ -250,17 +244,16 @@ def _usable(values: Mapping[str, object]) -> dict[str, object]:
     return found
 
 
-# JOINED from pooling.py:
-# What sentence-transformers' files say of a model: that it embeds, how, and up to what length.
-
 _MODES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 
 
 class Pooling(NamedTuple):
+    """How an embedding model pools its tokens, according to its sentence-transformers files."""
+
     mode: str = ""
-    """As in `ModelShape`, or as the file names a rarer one. Empty if the model does not pool."""
+    """"mean", "cls", "last", or the file's name for another. Empty if the model does not pool."""
     other_modules: tuple[str, ...] = ()
-    """The steps beside the model, its pooling and a normalisation."""
+    """Any steps in `modules.json` other than the model, its pooling and a normalisation."""
     longest_input: int = 0
 
 

@@ -1,4 +1,7 @@
-"""The tensors that a config implies, for a model whose files are not at hand."""
+"""Lists the tensors that a `config.json` implies, and works out their sizes as a GGUF file.
+
+This lets Roost plan for a model whose weights are absent, or not converted yet.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -12,16 +15,17 @@ from placement.headers.gguf_file import BY_NAME, GgmlType
 from placement.headers.layout import End, Weight, assemble
 
 GUESS_MARGIN = 1.15
-"""On the weights that are implied by a config which is not fully understood."""
+"""The factor by which weights are overestimated when a config is not fully understood."""
 TOWER_WIDTH = ("embed_dim", "hidden_size", "vt_hidden_size", "width")
 
-_Named = Iterator[tuple[str, tuple[int, ...]]]
+_RolesAndDims = Iterator[tuple[str, tuple[int, ...]]]
 
 
-class Implied(NamedTuple):
+class ImpliedTensor(NamedTuple):
     place: int | End
     role: str
-    """As in GGUF, such as `attn_v` or `ffn_down_exps`. Norms and biases are one `vectors`."""
+    """The tensor's GGUF name, such as `attn_v`. Norms and biases are lumped together as
+    `vectors`."""
     dims: tuple[int, ...]
     """The row length comes first."""
 
@@ -30,33 +34,33 @@ class Implied(NamedTuple):
         return self.role.endswith("_exps")
 
 
-def implied_tensors(config: Config) -> Iterator[Implied]:
+def implied_tensors(config: Config) -> Iterator[ImpliedTensor]:
     width, vocab = config.dims.width, config.dims.vocab
     bert = config.family in BERTS
-    if not config.generates:
-        yield Implied(End.INPUT, "token_embd", (width, vocab))
-    elif config.keys.get("tie_word_embeddings"):
-        yield Implied(End.TIED, "output", (width, vocab))
-    else:
-        yield Implied(End.INPUT, "token_embd", (width, vocab))
-        yield Implied(End.OUTPUT, "output", (width, vocab))
+    tied = config.generates and config.keys.get("tie_word_embeddings")
+    if not tied:
+        yield ImpliedTensor(End.INPUT, "token_embd", (width, vocab))
+    if config.generates:
+        yield ImpliedTensor(End.TIED if tied else End.OUTPUT, "output", (width, vocab))
     if bert:
-        yield Implied(End.INPUT, "vectors", (width * (config.size("max_position_embeddings") + 4),))
+        yield ImpliedTensor(
+            End.INPUT, "vectors", (width * (config.size("max_position_embeddings") + 4),)
+        )
     if extra := config.size("hidden_size_per_layer_input"):
         # Gemma's small models look up one more embedding for each layer.
         rows = config.size("vocab_size_per_layer_input") + 3 * width
-        yield Implied(End.INPUT, "token_embd", (extra * config.layers, rows))
-    yield Implied(End.OUTPUT, "vectors", (width,))
+        yield ImpliedTensor(End.INPUT, "token_embd", (extra * config.layers, rows))
+    yield ImpliedTensor(End.OUTPUT, "vectors", (width,))
     for layer, mixer in enumerate(config.mixers):
         parts = [("vectors", (width * (9 if bert else 2),)), *_mixer(config, mixer)]
         # Nemotron-H's layers either mix tokens or feed forward.
         if config.family != "nemotron_h" or mixer is Mixer.NONE:
             parts += _feed_forward(config, layer)
-        yield from (Implied(layer, role, dims) for role, dims in parts)
+        yield from (ImpliedTensor(layer, role, dims) for role, dims in parts)
 
 
 def tower_values(config: Config) -> int:
-    """The parameters of the image and audio encoders, and of their links to the language model."""
+    """The parameter count of the image and audio encoders, with their output projections."""
     values = 0
     if (vision := config.tower("vision_config")).values:
         width = vision.number(*TOWER_WIDTH, default=1024)
@@ -65,20 +69,20 @@ def tower_values(config: Config) -> int:
         block = 4 * width * width + matrices * width * ffn
         merged = width * vision.number("spatial_merge_size", default=1) ** 2
         deep = vision.get("deepstack_visual_indexes")
-        links = 1 + (len(deep) if isinstance(deep, list) else 0)
+        projections = 1 + (len(deep) if isinstance(deep, list) else 0)
         layers = vision.number(
             "num_hidden_layers", "depth", "vt_num_hidden_layers", "layers", default=24
         )
-        values += layers * block + links * merged * (merged + config.dims.width)
+        values += layers * block + projections * merged * (merged + config.dims.width)
     if (audio := config.tower("audio_config")).values:
-        # A conformer's block, which is twice a transformer's.
+        # Assume a conformer, whose block is twice the size of a transformer's.
         block = 24 * audio.number("hidden_size", "d_model", default=1280) ** 2
         keys = ("num_hidden_layers", "encoder_layers", "conf_num_hidden_layers")
         values += audio.number(*keys, default=32) * block
     return values
 
 
-def _mixer(config: Config, mixer: Mixer) -> _Named:
+def _mixer(config: Config, mixer: Mixer) -> _RolesAndDims:
     width, heads = config.dims.width, config.dims.heads
     if mixer is Mixer.RECURRENT:
         inner, channels, _ = config.recurrent()
@@ -98,7 +102,7 @@ def _mixer(config: Config, mixer: Mixer) -> _Named:
         yield "attn_output", (heads * size, width)
 
 
-def _latent_attention(config: Config) -> _Named:
+def _latent_attention(config: Config) -> _RolesAndDims:
     width, heads, rank = config.dims.width, config.dims.heads, config.dims.value_length
     plain, value = config.size("qk_nope_head_dim"), config.size("v_head_dim", "qk_nope_head_dim")
     if query_rank := config.size("q_lora_rank"):
@@ -111,10 +115,10 @@ def _latent_attention(config: Config) -> _Named:
         yield "indexer", (query_rank or width, index * config.size("index_n_heads"))
 
 
-def _feed_forward(config: Config, layer: int) -> _Named:
+def _feed_forward(config: Config, layer: int) -> _RolesAndDims:
     dims = config.dims
 
-    def network(suffix: str, size: int, width: int = dims.width, *experts: int) -> _Named:
+    def network(suffix: str, size: int, width: int = dims.width, *experts: int) -> _RolesAndDims:
         if config.family != "nemotron_h" and config.family not in BERTS:
             yield f"ffn_gate{suffix}", (width, size, *experts)
         yield f"ffn_up{suffix}", (width, size, *experts)
@@ -136,17 +140,15 @@ def _feed_forward(config: Config, layer: int) -> _Named:
         yield "bias_exps", ((2 * dims.expert_ffn + dims.width) * dims.experts,)
 
 
-# JOINED from converted.py:
-# A model as llama.cpp would see it after conversion to GGUF, from its config alone.
-
 WEIGHT_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
 _SMALL_BLOCKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-"""What `llama-quantize` uses for rows that are not whole blocks of 256."""
+"""The type that `llama-quantize` falls back on when a row's length is not a multiple of 256."""
 
 
 def shape_as_gguf(
     config: Mapping[str, Any], weight_type: str, from_engine: Mapping[str, Any] | None = None
 ) -> ModelShape:
+    """The shape that llama.cpp would see if the model were converted to `weight_type`."""
     if weight_type.upper() not in WEIGHT_TYPES:
         raise HeaderError(f"no weight type {weight_type!r}; use one of {', '.join(WEIGHT_TYPES)}")
     model = Config(config, from_engine)
@@ -156,14 +158,15 @@ def shape_as_gguf(
         repacks = kind.repacks(tensor.dims) and tensor.role != "token_embd"
         size = int(kind.size_bytes(tensor.dims) * (1 if model.known else GUESS_MARGIN))
         weights.append(Weight(tensor.place, size, tensor.expert, repacks, kind.tiled))
-    # The config does not say, so assume the dearest common tokenizer: two merges for each word.
+    # A config does not describe the tokenizer, so assume the largest common kind: two merges a
+    # token.
     merges = 0 if model.family in BERTS else 2 * model.dims.vocab
     unigram = model.family in ("camembert", "xlm-roberta")
     shape = assemble(replace(model.layout(), merges=merges, unigram=unigram), weights)
     return replace(shape, weights_from="config" if model.known else "guess")
 
 
-def _tensor_type(model: Config, tensor: Implied, weight_type: str) -> GgmlType:
+def _tensor_type(model: Config, tensor: ImpliedTensor, weight_type: str) -> GgmlType:
     if len(tensor.dims) == 1:
         return BY_NAME["F32"]
     if tensor.expert and model.family == "gpt_oss":
@@ -179,8 +182,8 @@ def _tensor_type(model: Config, tensor: Implied, weight_type: str) -> GgmlType:
     return BY_NAME["F16" if tensor.dims[0] % BY_NAME[name].block_values else name]
 
 
-def _gets_more_bits(tensor: Implied, layers: int) -> bool:
-    """The first and last eighths of the layers, and every third one between."""
+def _gets_more_bits(tensor: ImpliedTensor, layers: int) -> bool:
+    """The `_M` types give more bits to the outer eighths of the layers and every third between."""
     layer, eighth = tensor.place, layers // 8
     return isinstance(layer, int) and (
         layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2

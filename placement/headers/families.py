@@ -1,4 +1,4 @@
-"""What Roost knows of families of models without an engine's help, and how configs name things."""
+"""The model families that Roost knows, their default values, and their names for config keys."""
 
 from placement.headers.fields import Fields, HeaderError
 
@@ -10,8 +10,8 @@ KNOWN = BERTS | {
     "qwen2_moe", "qwen2_vl", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next",
     "qwen3_vl", "qwen3_vl_moe", "smollm3",
 }  # fmt: skip
-"""The families whose tensors and caches follow from a config. Others are guessed, on the high
-side, or described by the installed engine."""
+"""The families whose tensors and caches Roost can work out from a config. For any other it asks the
+installed engine, or else guesses on the high side."""
 
 _GEMMA = {"head_dim": 256, "vocab_size": 256_000, "max_position_embeddings": 8192}
 DEFAULTS: dict[str, dict[str, object]] = {
@@ -31,7 +31,7 @@ DEFAULTS: dict[str, dict[str, object]] = {
     "gpt_oss": {"sliding_window_pattern": 2},
     "qwen3_next": {"full_attention_interval": 4},
 }
-"""Values that `transformers` leaves out of the files that it writes."""
+"""By family, the default values that `transformers` omits when it writes a config."""
 NESTED_DEFAULTS: dict[str, dict[str, object]] = {
     "llama": {
         "num_hidden_layers": 32,
@@ -41,7 +41,7 @@ NESTED_DEFAULTS: dict[str, dict[str, object]] = {
         "vocab_size": 32000,
     }
 }
-"""It leaves out more when the language model is one part of a larger one."""
+"""Used in place of `DEFAULTS` inside a multimodal config, where `transformers` omits more."""
 
 TEXT_SECTIONS = ("thinker_config", "text_config", "language_config", "llm_config")
 """Where a multimodal config keeps its language model, outermost first."""
@@ -60,6 +60,10 @@ FFN = (
     *("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "ff_intermediate_size"),
     "hidden_dim",
 )
+SHARED_FFN = (
+    *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
+    "shared_intermediate_size",
+)
 EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 EXPERTS_USED = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k")
 CONTEXT = (
@@ -74,11 +78,11 @@ _OTHER_SERVER = "; Roost's own engines run models that generate, embed or rank t
 
 
 class OtherKindError(HeaderError):
-    """The config is sound, but not that of a language model."""
+    """The config is valid, but describes something other than a language model."""
 
 
 def refuse_other_kinds(keys: Fields, family: str) -> None:
-    """For a config that has no section for a language model."""
+    """Raises `OtherKindError` for a speech, encoder-decoder or image model."""
     architectures = str(keys.get("architectures"))
     if any(map(keys.get, _SPEECH_KEYS)) or "ForCTC" in architectures or "Speech" in architectures:
         raise OtherKindError(f"{family} is a speech model{_OTHER_SERVER}")

@@ -1,4 +1,4 @@
-"""Typed, bounded access to a header's keys, so that a bad value is named where it is read."""
+"""Reads a header's keys with type and range checks, so that an error can name the bad key."""
 
 import reprlib
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Fields:
         return self.values.get(self._prefix + key)
 
     def number(self, *keys: str, default: int | None = None, limit: int = MAX_NUMBER) -> int:
-        """The first of the keys that is set. Without a default it must be there, and positive."""
+        """The first of `keys` that is set. With no `default`, one must be set, and positive."""
         for key in keys:
             if (value := self.get(key)) is not None:
                 return self._checked(key, value, 1 if default is None else 0, limit)

@@ -1,4 +1,4 @@
-"""The GGUF container: its keys and its table of tensors."""
+"""Parses the header of a GGUF file: its keys, and the name, size and type of each tensor."""
 
 import os
 import struct
@@ -10,11 +10,10 @@ from typing import BinaryIO, NamedTuple
 from fit.units import MiB, format_size
 from placement.headers.fields import MAX_LAYERS, Fields, HeaderError
 
-# JOINED from ggml_types.py:
-# ggml's tensor types. The `gguf` package has this table too, but importing it loads numpy.
-
 
 class GgmlType(NamedTuple):
+    """A tensor type. The `gguf` package has the same table, but importing it loads numpy."""
+
     name: str
     block_values: int
     block_bytes: int
@@ -23,12 +22,13 @@ class GgmlType(NamedTuple):
         return prod(dims) // self.block_values * self.block_bytes
 
     def repacks(self, dims: tuple[int, ...]) -> bool:
-        """Whether llama.cpp has an interleaved layout for such a matrix on this kind of CPU."""
+        """Whether llama.cpp copies such a matrix into a faster layout on this kind of CPU."""
         return self.name in _REPACKED and len(dims) > 1 and dims[1] % (8 if _X86 else 4) == 0
 
     @property
     def tiled(self) -> bool:
-        """Whether llama.cpp has tiled kernels for it, unless repacked, on this kind of CPU."""
+        """Whether llama.cpp uses tiled kernels for this type on this CPU when it is not
+        repacked."""
         return _X86 and self.block_values == 256 and not self.name.startswith("TQ")
 
 
@@ -81,7 +81,7 @@ MAX_HEADER_BYTES = 128 * MiB
 MAX_KEYS = 4096
 MAX_FILE_TENSORS = 65_536
 MAX_STRINGS = 4_000_000
-"""In all of a header's arrays together."""
+"""The limit on the items of all of a header's string arrays together."""
 FIRST_READ_BYTES = 1 * MiB
 
 _STRING, _ARRAY = 8, 9
@@ -99,7 +99,8 @@ class GgufTensor(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class GgufHeader:
     values: dict[str, object]
-    """An array of strings, or one longer than any list of layers, is kept as a `range` as long."""
+    """To save memory, an array of strings or of over `MAX_LAYERS` numbers is not kept. A `range` of
+    the same length stands in for it."""
     tensors: list[GgufTensor]
 
     def fields(self, prefix: str = "") -> Fields:
@@ -107,7 +108,7 @@ class GgufHeader:
 
 
 def read_header(file: BinaryIO, keep: Collection[str] = ()) -> GgufHeader:
-    """The arrays under the keys in `keep` are read whole."""
+    """Checks that the file is complete. Long arrays are skipped, unless their key is in `keep`."""
     reader = _HeaderReader(file)
     magic = reader.take(min(4, reader.file_bytes))
     if magic != b"GGUF":
@@ -144,7 +145,7 @@ def _limit(count: int, limit: int, things: str) -> None:
 
 
 class _HeaderReader:
-    """Reads ahead in blocks that grow fourfold, since each may be a network request."""
+    """Reads ahead in blocks that grow fourfold, because each read may be a network request."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -185,7 +186,7 @@ class _HeaderReader:
         return range(count)
 
     def tensor(self) -> tuple[GgufTensor, int]:
-        """The next tensor, and where its data ends."""
+        """Reads the next tensor's entry. Also returns the offset at which its data ends."""
         name = self.string()
         (rank,) = self.unpack("I")
         if not 1 <= rank <= 4:

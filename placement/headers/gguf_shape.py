@@ -1,4 +1,4 @@
-"""A GGUF model as llama.cpp loads it."""
+"""Works out a model's shape from its GGUF headers, following how llama.cpp loads it."""
 
 import re
 from collections import defaultdict
@@ -20,7 +20,8 @@ _WINDOW_PERIODS = {
     "afmoe": 4, "cohere2": 4, "exaone4": 4, "gemma2": 2, "gemma3": 6, "gemma3n": 5, "gemma4": 6,
     "gpt-oss": 2, "llama4": 4, "olmo2": 4,
 }  # fmt: skip
-"""The last layer of each period attends to everything. Other architectures ignore their window."""
+"""By architecture, N such that every Nth layer has full attention and the rest a sliding window.
+llama.cpp ignores the window of an architecture that is not listed."""
 _DEFAULT_WINDOWS = {"gemma2": 4096, "llama4": 8192}
 _KNOWN = _CACHELESS | _WINDOW_PERIODS.keys() | {
     "apertus", "arcee", "baichuan", "bailingmoe", "bailingmoe2", "bloom", "chatglm", "command-r",
@@ -97,9 +98,7 @@ def _layout(header: GgufHeader, tensors: list[GgufTensor]) -> Layout:
         pooling=pooling,
         train_context=keys.number("context_length"),
         dims=dims,
-        caches=(Cache(),) * layers
-        if cacheless
-        else tuple(_caches(keys, architecture, dims, parts)),
+        caches=tuple([Cache()] * layers if cacheless else _caches(keys, architecture, dims, parts)),
         merges=_length(header.values.get("tokenizer.ggml.merges")),
         unigram=header.values.get("tokenizer.ggml.model") == "t5",
     )
@@ -113,15 +112,14 @@ def _dimensions(
     ffn = max(keys.per_layer("feed_forward_length", layers, 4 * width))
     experts = keys.number("expert_count", default=0)
     if experts:
-        # The declared width may be that of no tensor, so measure the dense and shared layers.
+        # `feed_forward_length` may match no tensor here, so take the dense and shared tensors'
+        # width.
         dense = [t.dims[-1] for t in tensors if t.name.endswith(("up.weight", "up_shexp.weight"))]
         expert_ffn = max(keys.per_layer("expert_feed_forward_length", layers, 0)) or ffn
         ffn = max(dense, default=0)
     window = keys.number("attention.sliding_window", default=_DEFAULT_WINDOWS.get(architecture, 0))
-    groups, state = (
-        keys.number("ssm.group_count", default=0),
-        keys.number("ssm.state_size", default=0),
-    )
+    groups = keys.number("ssm.group_count", default=0)
+    state = keys.number("ssm.state_size", default=0)
     return Dimensions(
         width=width,
         vocab=_length(header.values.get("tokenizer.ggml.tokens"))
@@ -147,7 +145,8 @@ def _caches(
     kv_heads = keys.per_layer("attention.head_count_kv", layers, dims.heads)
     windowed = _windowed(keys, architecture, layers) if dims.window else [False] * layers
     state = _state_values(keys, dims)
-    # The last blocks may predict extra tokens, which is not run, or read an earlier block's cache.
+    # The last blocks have no cache if they are for multi-token prediction, which is not run, or if
+    # they share an earlier block's cache.
     with_cache = layers - keys.number("nextn_predict_layers", default=0)
     with_cache -= keys.number("attention.shared_kv_layers", default=0)
     for index in range(layers):

@@ -1,4 +1,4 @@
-"""What every format is read into, and the sums that turn it into a `ModelShape`."""
+"""The records that every header reader produces, and `assemble`, which sums them to a shape."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from placement.headers.fields import HeaderError
 
 
 class Cache(NamedTuple):
-    """What one block remembers: values for each token, and state for each sequence."""
+    """One block's cache: the key and value numbers per token, and recurrent state per sequence."""
 
     keys: int = 0
     values: int = 0
@@ -34,7 +34,7 @@ class Layout:
 
 
 class End(Enum):
-    """The places of weights outside the blocks."""
+    """Where a weight belongs if it is in no block."""
 
     INPUT = "input"
     OUTPUT = "output"
@@ -52,9 +52,10 @@ class Weight(NamedTuple):
 
 def assemble(layout: Layout, weights: Iterable[Weight]) -> ModelShape:
     layers, dims = len(layout.caches), layout.dims
+    # The first four fields of `Blocks`: all bytes, expert bytes, repacked bytes, repacked experts.
     sums = {place: [0, 0, 0, 0] for place in (*range(layers), *End)}
     largest = 0
-    tiled_lead = {True: 0, False: 0}  # Tiled less other bytes, by whether they can be repacked.
+    tiled_lead = {True: 0, False: 0}  # Tiled bytes minus untiled bytes, keyed by `repacks`.
     for place, size, expert, repacks, tiled in weights:
         if (row := sums.get(place)) is None:
             raise HeaderError(f"a tensor belongs to layer {place}, but the model has {layers}")

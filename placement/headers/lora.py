@@ -1,4 +1,4 @@
-"""A LoRA adapter's headers: its size in each layer, and whether it was made for this model."""
+"""Reads a LoRA adapter's size in each layer, and checks that it was made for the base model."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,12 +12,12 @@ from placement.headers.safetensors import read_entries
 
 MAX_PEFT_RANK = 512
 _LAYER = re.compile(r"(?:blk|layers|layer|h)\.([0-9]{1,6})\.")
-_READS_THE_WIDTH = re.compile(
+_ROW_IS_MODEL_WIDTH = re.compile(
     r"blk\.\d+\.(attn_[qkv]|ffn_(up|gate))\.weight\.lora_a"
     r"|layers\.\d+\.(self_attn\.[qkv]|mlp\.(up|gate))_proj\.lora_A"
 )
 _TOWER = re.compile(r"vis(ion|ual)|audio")
-_BEYOND_VLLM = ("use_dora", "modules_to_save", "alora_invocation_tokens")
+_UNSUPPORTED_PEFT_KEYS = ("use_dora", "modules_to_save", "alora_invocation_tokens")
 _OTHER_BASE = "it was made for another base model"
 
 
@@ -29,7 +29,7 @@ def read_gguf_lora(file: BinaryIO, base: ModelShape) -> LoraWeights:
     if keys.get("adapter.alora.invocation_tokens"):
         raise HeaderError("it is an activated LoRA, which only `args: {lora: FILE}` can load")
     architecture = keys.text("general.architecture")
-    # Until a model is converted, its architecture has the name that its config gives.
+    # An unconverted model has its config's name for the architecture, which may not be GGUF's.
     if base.weights_from == "files" and architecture != base.architecture:
         raise HeaderError(f"{_OTHER_BASE}, a {architecture}, and this is a {base.architecture}")
     return _summed(((t.name, t.dims[0], t.kind.size_bytes(t.dims)) for t in header.tensors), base)
@@ -41,7 +41,7 @@ def read_peft_lora(config: Any, file: BinaryIO, base: ModelShape) -> LoraWeights
     keys = Fields(config, "adapter_config.json")
     if keys.text("peft_type").upper() not in ("", "LORA"):
         raise keys.wrong("peft_type", "LORA")
-    if key := next(filter(keys.get, _BEYOND_VLLM), None):
+    if key := next(filter(keys.get, _UNSUPPORTED_PEFT_KEYS), None):
         raise HeaderError(f"adapter_config.json sets {key}, and only a plain LoRA can be applied")
     tensors = (
         (name, (0, *entry.shape)[-1], max(0, entry.data_offsets[1] - entry.data_offsets[0]))
@@ -59,13 +59,13 @@ def together(loras: Sequence[LoraWeights]) -> LoraWeights:
 
 
 def _summed(tensors: Iterable[tuple[str, int, int]], base: ModelShape) -> LoraWeights:
-    """Each tensor is its name, the length of its rows and its bytes."""
+    """Sums (name, row length, bytes) tensors by layer. The last sum is for those in no layer."""
     sizes = [0] * (base.layers + 1)
     for name, row, size in tensors:
         match = None if _TOWER.search(name) else _LAYER.search(name)
         if match and int(match[1]) >= base.layers:
             raise HeaderError(f"{_OTHER_BASE}, with more layers than this one's {base.layers}")
-        if match and _READS_THE_WIDTH.search(name) and row != base.dims.width:
+        if match and _ROW_IS_MODEL_WIDTH.search(name) and row != base.dims.width:
             raise HeaderError(f"{_OTHER_BASE}, of width {row}, and this one's is {base.dims.width}")
         sizes[int(match[1]) if match else base.layers] += size
     if not any(sizes):

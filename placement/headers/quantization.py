@@ -1,8 +1,8 @@
-"""How many bits a checkpoint's `quantization_config` gives each tensor that its config implies.
+"""Works out the bits per weight of each tensor from a checkpoint's `quantization_config`.
 
-A config lists modules by their names, by globs or by regular expressions, and every family names
-its modules differently. So a pattern is not matched against names. It is read for the layer and
-the part of a layer that it speaks of.
+That section lists modules by name, glob or regular expression, and every family names its modules
+differently. With only a config there are no real names to match, so each pattern is searched for a
+layer number and for words that identify a part of a layer.
 """
 
 import re
@@ -10,15 +10,15 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from placement.headers.config import Config
-from placement.headers.config_tensors import Implied
+from placement.headers.config_tensors import ImpliedTensor
 from placement.headers.fields import Fields
 from placement.headers.layout import End
 
 UNQUANTIZED_BITS = 16.0
 _MXFP4_BITS = 4.25
 _MODELOPT_BITS = (("NVFP4", 4.5), ("MXFP4", _MXFP4_BITS), ("MXFP8", 8.25), ("4", 4.25), ("8", 8.0))
-"""By the first word that is part of the `quant_algo`."""
-_KEPT_LISTS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
+"""Bits per weight, by the first of these words that occurs in `quant_algo`."""
+_UNQUANTIZED_LISTS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
 
 _ATTENTION = ("attn_q", "attn_q_a", "attn_k", "attn_v", "attn_output", "attn_kv_a_mqa", "attn_kv_b")
 _DENSE, _SHARED, _EXPERTS = (
@@ -51,7 +51,7 @@ _PARTS = tuple(
         (r"^Linear$|layers\.\d+\.?\*?$", _LINEAR),
     )
 )
-"""The first entry that is found in a pattern gives the roles of the tensors that it means."""
+"""The first expression that is found in a module pattern gives the tensor roles that it covers."""
 _LAYER = re.compile(r"layers\\?\.(\d{1,6})\b")
 _EXPERT_NUMBER = re.compile(r"experts\.\d+")
 _LONGEST_PATTERN = 300
@@ -66,66 +66,66 @@ class Quantization:
         algorithm = settings.text("quant_algo")
         self.method = settings.text("quant_method") or ("modelopt" if algorithm else "")
         self.guessed = False
-        """The config does not say enough, so the bits are the most that they are likely to be."""
+        """True if the config says too little, so that the bits are an upper estimate."""
         self._beside_mlp = bool(config.keys.get("enable_moe_block"))
         self._bits: dict[tuple[int | None, str], float] = {}
         if not settings.values:
             return
         groups, layers = settings.section("config_groups"), settings.section("quantized_layers")
-        kept = [name for key in _KEPT_LISTS for name in _names(settings.get(key))]
-        if self.method == "modelopt" and not (kept or layers.values or groups.values):
-            # Whatever else ModelOpt leaves alone, it quantises the feed-forward networks.
+        kept = [name for key in _UNQUANTIZED_LISTS for name in _names(settings.get(key))]
+        described = bool(groups.values or layers.values)
+        if self.method == "modelopt" and not (kept or described):
+            # The config lists no modules. Assume only what ModelOpt always quantises: the feed-
+            # forward networks.
             self.guessed = True
-            self._give(None, _EXPERTS if config.dims.experts else _DENSE, _modelopt_bits(algorithm))
+            self._set(None, _EXPERTS if config.dims.experts else _DENSE, _modelopt_bits(algorithm))
         else:
-            self._give_by_method(
-                settings, algorithm, described=bool(groups.values or layers.values)
-            )
+            self._set_by_method(settings, algorithm, described)
         if config.keys.get("expert_dtype") == "fp4":
-            self._give(None, _EXPERTS, _MXFP4_BITS)
+            self._set(None, _EXPERTS, _MXFP4_BITS)
         for group in map(groups.section, groups.values):
             targets = _names(group.get("targets")) or ["Linear"]
-            self._give_named(targets, _grouped_bits(group.section("weights")))
+            self._set_by_pattern(targets, _grouped_bits(group.section("weights")))
         for name in layers.values:
-            self._give_named([name], _modelopt_bits(layers.section(name).text("quant_algo")))
-        self._give_named(kept, UNQUANTIZED_BITS)
+            self._set_by_pattern([name], _modelopt_bits(layers.section(name).text("quant_algo")))
+        self._set_by_pattern(kept, UNQUANTIZED_BITS)
 
-    def bits(self, tensor: Implied) -> float:
-        """For each value, with its share of scales and zero points."""
+    def bits(self, tensor: ImpliedTensor) -> float:
+        """Bits per weight, including the weight's share of scales and zero points."""
         if tensor.place in (End.INPUT, End.TIED):
             return UNQUANTIZED_BITS
         layer = tensor.place if isinstance(tensor.place, int) else None
         everywhere = self._bits.get((None, tensor.role), UNQUANTIZED_BITS)
         return self._bits.get((layer, tensor.role), everywhere)
 
-    def _give_by_method(self, settings: Fields, algorithm: str, described: bool) -> None:
+    def _set_by_method(self, settings: Fields, algorithm: str, described: bool) -> None:
         match self.method:
             case "mxfp4":
-                self._give(None, _EXPERTS, _MXFP4_BITS)
+                self._set(None, _EXPERTS, _MXFP4_BITS)
             case "fp8" | "fbgemm_fp8":
-                self._give(None, _LINEAR, 8)
+                self._set(None, _LINEAR, 8)
             case "awq" | "gptq" | "auto-round":
-                self._give(None, _LINEAR, _grouped_bits(settings, zeros=self.method == "awq"))
+                self._set(None, _LINEAR, _grouped_bits(settings, zeros=self.method == "awq"))
             case "modelopt" if not described:
-                self._give(None, _LINEAR, _modelopt_bits(algorithm))
+                self._set(None, _LINEAR, _modelopt_bits(algorithm))
             case _:
                 self.guessed = not described
 
-    def _give_named(self, patterns: Iterable[str], bits: float) -> None:
+    def _set_by_pattern(self, patterns: Iterable[str], bits: float) -> None:
         for pattern in patterns:
-            layer, roles = _meaning(_EXPERT_NUMBER.sub("experts", pattern[:_LONGEST_PATTERN]))
+            layer, roles = _parse_pattern(_EXPERT_NUMBER.sub("experts", pattern[:_LONGEST_PATTERN]))
             if self._beside_mlp and roles in (_DENSE, _FEED_FORWARD):
-                # Gemma 4's `mlp` is the network beside the experts, and does not hold them.
+                # In Gemma 4, `mlp` is the shared network and does not contain the experts.
                 roles = _SHARED
-            self._give(layer, roles, bits)
+            self._set(layer, roles, bits)
 
-    def _give(self, layer: int | None, roles: Iterable[str], bits: float) -> None:
+    def _set(self, layer: int | None, roles: Iterable[str], bits: float) -> None:
         for role in roles:
             self._bits[layer, role] = bits
 
 
 @lru_cache(maxsize=4096)
-def _meaning(pattern: str) -> tuple[int | None, tuple[str, ...]]:
+def _parse_pattern(pattern: str) -> tuple[int | None, tuple[str, ...]]:
     """The layer (None for every one) and the roles of the tensors that a pattern names."""
     layer = _LAYER.search(pattern)
     roles: Iterator[tuple[str, ...]] = (roles for words, roles in _PARTS if words.search(pattern))

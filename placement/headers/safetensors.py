@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint as vLLM loads it: from its safetensors headers, or its config alone."""
+"""Works out a checkpoint's shape as vLLM loads it, from its safetensors headers or its config."""
 
 import os
 import re
@@ -28,7 +28,7 @@ MAX_HEADER_BYTES = 100 * MiB
 
 _LAYER = re.compile(r"\.([0-9]{1,6})\.")
 _NOT_LOADED = ("mtp.", "talker.", "token2wav.", "code2wav.")
-"""The modules that predict extra tokens, and those that speak."""
+"""Modules for multi-token prediction and for speech output, which vLLM does not load."""
 _TOWER = re.compile(r"vision|visual|audio|multi_modal_projector")
 _EMBEDDING = re.compile(r"embed|wte|wpe")
 _Offset = Annotated[int, msgspec.Meta(ge=0)]
@@ -45,7 +45,8 @@ def read_safetensors(
     files: Sequence[BinaryIO],
     from_engine: Mapping[str, Any] | None = None,
 ) -> ModelShape:
-    """With no files, the weights are worked out from the config. `from_engine` is as in Config."""
+    """With no `files`, the weights are estimated from the config. See `Config` for
+    `from_engine`."""
     model = Config(config, from_engine)
     quantization = Quantization(model)
     guessed = not files and (quantization.guessed or not model.known)
@@ -70,7 +71,7 @@ def read_safetensors(
 def _stored_weights(model: Config, files: Sequence[BinaryIO]) -> tuple[list[Weight], int]:
     """The language model's weights, and the bytes of its image and audio encoders."""
     tied = bool(model.keys.get("tie_word_embeddings")) and model.generates
-    # Layers past the last predict extra tokens, and are not loaded.
+    # Layers beyond the config's count are for multi-token prediction, and are not loaded.
     drops_later = model.known or model.size("num_nextn_predict_layers") > 0
     weights: list[Weight] = []
     tower_bytes = 0
@@ -104,7 +105,7 @@ def _loaded_sizes(file: BinaryIO) -> Iterator[tuple[str, int]]:
 
 
 def read_entries(file: BinaryIO) -> tuple[dict[str, Entry], int]:
-    """A file's tensors, and the place from which their offsets count."""
+    """Returns a file's tensors by name, and the file offset at which their data starts."""
     file_bytes = file.seek(0, os.SEEK_END)
     file.seek(0)
     start = file.read(9)
@@ -146,11 +147,8 @@ def _rotary_bytes(model: Config) -> int:
     scaling = model.keys.section("rope_scaling")
     factor = scaling.get("factor")
     tables = 2 if model.family in ("gemma3", "gemma4") else 1
-    if (
-        scaling.get("rope_type") == "linear"
-        and isinstance(factor, int | float)
-        and 1 < factor < 1e3
-    ):
+    linear = scaling.get("rope_type") == "linear"
+    if linear and isinstance(factor, int | float) and 1 < factor < 1e3:
         tables += int(factor) - 1
     return 2 * tables * positions * (model.size("qk_rope_head_dim") or model.heads(Mixer.WINDOW)[1])
 

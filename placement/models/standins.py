@@ -1,7 +1,7 @@
-"""Loadable GGUF files with public models' real tensor shapes and meaningless weights.
+"""Writes stand-in models: loadable GGUF files with real tensor sizes and meaningless weights.
 
-Memory use and speed depend on shapes, not values, so these stand in for models that cannot be
-downloaded. Unless filled, a file is sparse and takes almost no disk.
+Memory use and speed depend on a tensor's size and type, not on its values, so `roost selftest` and
+`roost doctor` use these in place of downloads. An unfilled file is sparse and takes almost no disk.
 """
 
 import math
@@ -95,37 +95,22 @@ SHAPES = {
 def attention(s: Shape, layer: int) -> Iterator[Tensor]:
     d, q, kv = s.width, s.heads * s.head_dim, s.kv_heads * s.head_dim
     if s.arch == "deepseek2":
-        yield from [
-            ("attn_q.weight", (d, q)),
-            ("attn_kv_a_norm.weight", (512,)),
-            ("attn_kv_a_mqa.weight", (d, 576)),
-        ]
-        yield from [
-            ("attn_k_b.weight", (128, 512, s.heads)),
-            ("attn_v_b.weight", (512, 128, s.heads)),
-        ]
+        yield "attn_q.weight", (d, q)
+        yield "attn_kv_a_norm.weight", (512,)
+        yield "attn_kv_a_mqa.weight", (d, 576)
+        yield "attn_k_b.weight", (128, 512, s.heads)
+        yield "attn_v_b.weight", (512, 128, s.heads)
         yield "attn_output.weight", (128 * s.heads, d)
         return
     if s.arch == "qwen35" and (layer + 1) % 4:
-        yield from [
-            ("attn_qkv.weight", (d, 8192)),
-            ("attn_gate.weight", (d, 4096)),
-            ("ssm_conv1d.weight", (4, 8192)),
-        ]
-        yield from [
-            ("ssm_dt.bias", (32,)),
-            ("ssm_a", (32,)),
-            ("ssm_beta.weight", (d, 32)),
-            ("ssm_alpha.weight", (d, 32)),
-        ]
+        yield from [("attn_qkv.weight", (d, 8192)), ("attn_gate.weight", (d, 4096))]
+        yield from [("ssm_conv1d.weight", (4, 8192)), ("ssm_dt.bias", (32,)), ("ssm_a", (32,))]
+        yield from [("ssm_beta.weight", (d, 32)), ("ssm_alpha.weight", (d, 32))]
         yield from [("ssm_norm.weight", (128,)), ("ssm_out.weight", (4096, d))]
         return
     yield "attn_q.weight", (d, 2 * q if s.arch == "qwen35" else q)
-    yield from [
-        ("attn_k.weight", (d, kv)),
-        ("attn_v.weight", (d, kv)),
-        ("attn_output.weight", (q, d)),
-    ]
+    yield from [("attn_k.weight", (d, kv)), ("attn_v.weight", (d, kv))]
+    yield "attn_output.weight", (q, d)
     if s.arch in ("qwen2", "gpt-oss"):
         yield from [("attn_q.bias", (q,)), ("attn_k.bias", (kv,)), ("attn_v.bias", (kv,))]
     if s.arch in ("qwen3moe", "gemma3", "qwen35"):
@@ -136,11 +121,8 @@ def attention(s: Shape, layer: int) -> Iterator[Tensor]:
 
 def feed_forward(s: Shape, layer: int) -> Iterator[Tensor]:
     def mlp(suffix: str, size: int, *experts: int) -> Iterator[Tensor]:
-        for name, dims in (
-            ("gate", (s.width, size)),
-            ("up", (s.width, size)),
-            ("down", (size, s.width)),
-        ):
+        for name in ("gate", "up", "down"):
+            dims = (size, s.width) if name == "down" else (s.width, size)
             yield f"ffn_{name}{suffix}.weight", dims + experts
             if s.arch == "gpt-oss":
                 yield f"ffn_{name}{suffix}.bias", dims[1:] + experts

@@ -1,4 +1,4 @@
-"""A server that the user gives as a command under `engines`, and the memory declared for it."""
+"""Validates a server that the user gives as a command under `engines`, and its models' keys."""
 
 import re
 import shlex
@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from placement.config.catalogue.values import Section, located
+from placement.config.catalogue.values import Section, resolve_path
 from placement.config.quantities import Size
 
 COMMAND_MODEL_KEYS = frozenset(
@@ -16,7 +16,8 @@ COMMAND_MODEL_KEYS = frozenset(
     slots source stop system task token_input
     """.split()  # noqa: SIM905
 )
-"""The others set up a built-in engine. With `args` or `env`, `apply` could run any program."""
+"""The keys that a command's model may set. The rest are for built-in engines, and with `args` or
+`env` anyone who can call `roost apply` could make the command run any program."""
 _PLACEHOLDER = re.compile(r"\{(model|name|port|context|slots)\}")
 _FROM_THE_MODEL = re.compile(r"\{(?:model|name)\}")
 _WHOLE_ARGUMENT = re.compile(r"(?:--?[\w.-]+=)?\{(?:model|name)\}")
@@ -38,7 +39,7 @@ def check_route(path: str) -> str:
 
 
 def _words(value: object) -> object:
-    """Text is split as a shell would split it, though no shell runs it."""
+    """Splits a command given as text by shell rules. No shell runs it."""
     if not isinstance(value, str):
         return value
     try:
@@ -47,8 +48,8 @@ def _words(value: object) -> object:
         raise ValueError("a quote is not closed") from None
 
 
-def _checked(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-    """`roost apply` chooses what {model} and {name} hold, so they must never be run as code."""
+def _check_command(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+    """`roost apply` can set {model} and {name} to anything, so they must never be run as code."""
     if not any("{port}" in word for word in words[1:]):
         raise ValueError("give the program and its arguments, with {port} for its port")
     program, *arguments = words
@@ -60,8 +61,8 @@ def _checked(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
                 "{model} and {name} must each be a whole argument, or follow --OPTION=; "
                 'give them to `sh -c` after its script, as "$1"'
             )
-    return (str(located(program, info)) if "/" in program else program, *arguments)
+    return (str(resolve_path(program, info)) if "/" in program else program, *arguments)
 
 
 EngineName = Annotated[str, AfterValidator(lambda name: name.strip().lower())]
-Command = Annotated[tuple[str, ...], AfterValidator(_checked), BeforeValidator(_words)]
+Command = Annotated[tuple[str, ...], AfterValidator(_check_command), BeforeValidator(_words)]

@@ -1,7 +1,8 @@
-"""Adds entries to a user's models.yaml, and removes them, leaving every other byte as it was.
+"""Adds entries to a user's `models.yaml` and removes them, leaving every other byte as it was.
 
-A YAML library would write the whole file anew. So the text is cut at the parser's marks, and is
-saved only if it then reads as intended.
+YAML libraries write the whole file anew: even ruamel.yaml's round trip changes indentation, line
+endings and the way values are written. So the text is cut at the positions that the parser reports,
+and an edit is accepted only if the result parses to the intended values.
 """
 
 import codecs
@@ -14,9 +15,8 @@ from typing import Any
 
 import yaml
 
-from placement.config.catalogue.loading import load_catalogue
 from placement.config.catalogue.schema import Catalogue
-from placement.config.yaml_file import load_yaml
+from placement.config.yaml_file import load_yaml, read_yaml_bytes
 from placement.config.yaml_tree import TreeError, read_tree
 from placement.errors import InputError
 from placement.models.store.disk import exclusively
@@ -24,7 +24,7 @@ from placement.storage.files import replace_file
 from placement.storage.home import roost_home
 
 _NEW_FILE = "# The models that `roost serve` offers. Only `source` is required.\nmodels:\n"
-_MARKS = {
+_ENCODING_BY_BOM = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
@@ -33,7 +33,7 @@ _MARKS = {
 
 @contextmanager
 def editing(path: Path, create: bool = False) -> Iterator["Draft"]:
-    """One command at a time, so that none undoes another's change."""
+    """Opens the file for editing under a lock, so that no command undoes another's change."""
     with exclusively(roost_home() / "editing.lock"):
         yield Draft(path, create)
 
@@ -43,44 +43,40 @@ class Draft:
 
     def __init__(self, path: Path, create: bool) -> None:
         self.path = path
-        self.new = create and not path.exists()
-        self.before = Catalogue(models={}) if self.new else load_catalogue(path)
-        content = _NEW_FILE.encode() if self.new else path.read_bytes()
-        self._mark = next(filter(content.startswith, _MARKS), b"")
-        self._encoding = _MARKS.get(self._mark, "utf-8")
-        self.text = content.removeprefix(self._mark).decode(self._encoding)
+        new = create and not path.exists()
+        content = _NEW_FILE.encode() if new else read_yaml_bytes(path)
+        self.before = load_yaml(path, Catalogue, content)
+        self._bom = next(filter(content.startswith, _ENCODING_BY_BOM), b"")
+        self._encoding = _ENCODING_BY_BOM.get(self._bom, "utf-8")
+        self.text = content.removeprefix(self._bom).decode(self._encoding)
         self._newline = found[0] if (found := re.search(r"\r\n?|\n", self.text)) else "\n"
+        self._values = _values(self.text)
 
     def add(self, section: str, entries: Mapping[str, Mapping[str, Any]]) -> None:
-        """They go last in the section, ahead of any comments that end it."""
+        """Appends entries to a top-level section, ahead of any comments at its end."""
         if not entries:
             return
         text, root = self.text, self._root()
         key, body = next((pair for pair in root.value if pair[0].value == section), (None, None))
         if body is None:
             at, added = _insertion(text, root, {section: entries})
-            text = text[:at] + self._with_newlines(added) + text[at:]
         elif isinstance(body, yaml.MappingNode) and (body.value or root.flow_style):
             at, added = _insertion(text, body, entries)
-            text = text[:at] + self._with_newlines(added) + text[at:]
         else:  # It is empty: nothing, `null` or `{}`.
             assert key
             start = len(text[: body.start_mark.index].rstrip(" "))
             text = text[:start] + text[body.end_mark.index :]
             at, added = _line_end(text, start), _block(entries, key.start_mark.column + 2)
-            text = text[:at] + self._with_newlines(added) + text[at:]
-        values = _values(self.text)
-        self._become(text, values | {section: {**(values.get(section) or {}), **entries}})
+        text = text[:at] + added.replace("\n", self._newline) + text[at:]
+        self._accept(text, {section: {**(self._values.get(section) or {}), **entries}})
 
     def remove(self, names: Collection[str]) -> None:
-        """Comments on their lines stay, each on a line of its own."""
-        text, values = self.text, _values(self.text)
+        """Removes models. Comments within their entries are kept, each on a line of its own."""
+        text = self.text
         models = next(body for key, body in self._root().value if key.value == "models")
-        spans, tokens = [], _tokens(text)
-        keys = [key.start_mark.index for key, _ in models.value]
-        for (key, _), after in zip(models.value, [*keys[1:], _end(models)], strict=True):
-            if key.value in names:
-                spans.append((key.start_mark, after))
+        keys, tokens = [key for key, _ in models.value], _tokens(text)
+        ends = [*(key.start_mark.index for key in keys[1:]), _end(models)]
+        spans = [(k.start_mark, at) for k, at in zip(keys, ends, strict=True) if k.value in names]
         for mark, after in reversed(spans):
             own = [token for token in tokens if mark.index <= token.start_mark.index < after]
             end, margin = _token_end(text, own[-1]), " " * mark.column
@@ -94,11 +90,11 @@ class Draft:
                     comments.append(margin + last + self._newline)
                 rest = text[line_end:].removeprefix(self._newline)
                 text = text[: mark.index - mark.column] + "".join(comments) + rest
-        left = {name: entry for name, entry in values["models"].items() if name not in names}
-        self._become(text, values | {"models": left})
+        left = {name: entry for name, entry in self._values["models"].items() if name not in names}
+        self._accept(text, {"models": left})
 
     def checked(self) -> Catalogue:
-        """What the file would hold."""
+        """Validates the edited text, and returns the catalogue that it describes."""
         try:
             return load_yaml(self.path, Catalogue, content=self._content())
         except InputError as error:
@@ -110,26 +106,24 @@ class Draft:
         return catalogue
 
     def _content(self) -> bytes:
-        return self._mark + self.text.encode(self._encoding)
+        return self._bom + self.text.encode(self._encoding)
 
     def _root(self) -> yaml.MappingNode:
         documents = yaml.compose_all(self.text, yaml.CBaseLoader)
         return next(node for node in documents if isinstance(node, yaml.MappingNode))
 
-    def _with_newlines(self, text: str) -> str:
-        return text.replace("\n", self._newline)
-
-    def _become(self, text: str, intended: dict[str, Any]) -> None:
+    def _accept(self, text: str, sections: dict[str, Any]) -> None:
+        """Takes `text` as the new content, provided that only `sections` changed, and as given."""
         try:
             found = _values(text)
         except (TreeError, yaml.YAMLError):
             found = {}
-        if _with_models(found) != _with_models(intended):
+        if _with_models(found) != _with_models(self._values | sections):
             raise InputError(
                 f"{self.path} was not changed, as that would change other entries too. They may "
                 "share settings through an anchor (&name). Edit the file by hand."
             )
-        self.text = text
+        self.text, self._values = text, found
 
 
 def _values(text: str) -> dict[str, Any]:
@@ -183,7 +177,7 @@ def _insertion(text: str, mapping: yaml.Node, entries: Mapping[str, Any]) -> tup
 
 
 def _tokens(text: str) -> list[Any]:
-    """Those that take up some of the text."""
+    """The parser's tokens, without those of zero length."""
     tokens: Iterator[Any] = yaml.scan(text, yaml.CBaseLoader)
     return [token for token in tokens if token.start_mark.index < token.end_mark.index]
 
@@ -194,7 +188,7 @@ def _end(mapping: yaml.MappingNode) -> int:
 
 
 def _token_end(text: str, token: Any) -> int:
-    """A block of text takes in the line breaks after it, which belong to the file's layout."""
+    """Where a token ends, not counting the line breaks that a `|` or `>` block includes."""
     start = token.start_mark.index
     return int(start + len(text[start : token.end_mark.index].rstrip()))
 
@@ -205,7 +199,7 @@ def _line_end(text: str, at: int) -> int:
 
 
 def _comments(text: str, tokens: list[Any]) -> Iterator[str]:
-    """Those between the tokens, and after the `|` or `>` that opens a block of text."""
+    """The comments between the tokens, and after the `|` or `>` that opens a block of text."""
     for token, following in zip(tokens, [*tokens[1:], None], strict=True):
         start, end = token.start_mark.index, token.end_mark.index
         opening = text[start : _line_end(text, start)] if text[start] in "|>" else ""

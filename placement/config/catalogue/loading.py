@@ -30,7 +30,8 @@ def catalogue_from(entries: Mapping[str, Mapping[str, Any]]) -> Catalogue:
 
 
 def entries_of(names: Mapping[str, Sequence[str]]) -> dict[str, dict[str, Any]]:
-    """Each source takes the first of its names that no other shares; the rest are aliases."""
+    """Makes an entry for each source from its candidate names. Names that two sources share are
+    dropped. Of the rest, the first is the entry's name and the others are aliases."""
     uses = Counter(key for options in names.values() for key in set(map(folded, options)))
     entries = {}
     for source, options in names.items():
@@ -57,11 +58,8 @@ def stem_of(path: str) -> str:
     return name[: -len(".gguf")] if name.lower().endswith(".gguf") else name
 
 
-# JOINED from changes.py:
-# How one catalogue's models differ from another's.
-
-
 def changes(before: Catalogue, after: Catalogue) -> dict[str, list[str]]:
+    """The names of the entries that `after` adds, removes and changes."""
     old, new = before.listed, after.listed
     return {
         "added": sorted(new.keys() - old.keys()),

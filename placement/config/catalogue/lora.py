@@ -1,18 +1,22 @@
-"""The `lora` key, and the entries that share one instance because only their adapters differ."""
+"""The `lora` key, and the grouping of entries that can share an instance.
+
+Entries that differ only in `lora` and `aliases` load their base model once. One of them, the
+leader, stays in `Catalogue.models`, and the others become its `variants`.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from placement.config.catalogue.values import Name, Section, Source
+from placement.config.catalogue.values import Name, Section, Source, one_or_list
 
 if TYPE_CHECKING:
     from placement.config.catalogue.schema import ModelSpec
 
 MAX_SHARING = 16
-"""Entries to one instance, which holds all of their adapters. Also the adapters of one entry."""
+"""The most entries that share one instance, and also the most adapters of one entry."""
 
 
 class Lora(Section):
@@ -25,10 +29,6 @@ class Lora(Section):
         return {"source": value} if isinstance(value, str | Path) else value
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str | Path | dict) else value
-
-
 def _distinct(loras: tuple[Lora, ...]) -> tuple[Lora, ...]:
     if len({lora.source for lora in loras}) < len(loras):
         raise ValueError("an adapter is listed twice; list it once, with a `scale`")
@@ -37,21 +37,18 @@ def _distinct(loras: tuple[Lora, ...]) -> tuple[Lora, ...]:
     return loras
 
 
-Loras = Annotated[tuple[Lora, ...], BeforeValidator(_as_list), AfterValidator(_distinct)]
+Loras = Annotated[tuple[Lora, ...], one_or_list(str, Path, dict), AfterValidator(_distinct)]
 
 
 class Variant(Section):
-    """What is left of an entry that another entry's instances serve."""
+    """An entry that is served by its leader's instances. Its other keys are the leader's."""
 
     lora: Loras
     aliases: tuple[Name, ...] = ()
 
 
 def shared(listed: "Mapping[str, ModelSpec]") -> "dict[str, ModelSpec]":
-    """Moves each entry into the `variants` of one that differs only in `lora` and `aliases`.
-
-    The entry without an adapter leads, if there is one. Two without stay two models.
-    """
+    """Groups the entries under leaders. An entry with no adapter always leads its own group."""
     if not any(spec.lora for spec in listed.values()):
         return dict(listed)
     leaders: dict[str, str] = {}
@@ -73,7 +70,7 @@ def shared(listed: "Mapping[str, ModelSpec]") -> "dict[str, ModelSpec]":
 
 
 def unshared(models: "Mapping[str, ModelSpec]") -> "dict[str, ModelSpec]":
-    """The entries as the user wrote them."""
+    """The inverse of `shared`: the entries as the user wrote them."""
     listed = {}
     for name, spec in models.items():
         listed[name] = own = spec.model_copy(update={"variants": {}}) if spec.variants else spec

@@ -1,20 +1,21 @@
-"""Profiles: named, frozen uses of a model."""
+"""The `profiles` section: a model with a fixed system prompt, JSON schema, sampling and limits.
+
+Also checks a profile's JSON schema, and works out the longest output that the schema allows.
+`jsonschema` is slow to import, so it is imported only where a profile has a schema.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from fit.units import MiB
 from placement.config.catalogue.lora import Lora
-from placement.config.catalogue.values import Count, Digest, Name, Section, located
-from placement.config.yaml_file import MisplacedValueError, suggest
-
-# JOINED from json_schemas.py:
-# A profile's JSON schema: reading it, checking it, and the longest text that it allows.
+from placement.config.catalogue.values import Count, Digest, Name, Section, resolve_path
+from placement.config.yaml_file import Keys, MisplacedValueError, suggest
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
@@ -25,23 +26,24 @@ _NESTED = (
     *("items", "prefixItems", "additionalItems", "contains", "additionalProperties"),
     *("propertyNames", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
 )
-_NOTES = (
+_OTHER_KEYWORDS = (
     *("$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples"),
     *("deprecated", "readOnly", "writeOnly", "minContains", "maxContains", "discriminator"),
     *("exclusiveMinimum", "exclusiveMaximum", "contentEncoding", "contentMediaType"),
 )
 _FIXED_CHARS = {"null": 4, "boolean": 5, "integer": 17, "number": 40}
-"""llama.cpp's grammar stops each run of digits at 16."""
+"""The longest JSON text of each type. llama.cpp's grammar allows at most 16 digits in a row."""
 _FORMAT_CHARS = {"date": 10, "time": 18, "date-time": 29, "uuid": 36}
-
-Keys = tuple[str | int, ...]
 
 
 class Unbounded(Exception):
-    """The message names the first place where a schema sets no limit."""
+    """A schema allows output of any length. The message names the first place with no limit."""
 
 
-def read_schema(path: Path) -> object:
+def _read_if_path(value: object, info: ValidationInfo) -> object:
+    if not isinstance(value, str):
+        return value
+    path = resolve_path(value, info)
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -55,7 +57,7 @@ def read_schema(path: Path) -> object:
 
 
 def validator_of(schema: Mapping[str, Any]) -> "Validator":
-    """Checks formats too, and fetches no reference."""
+    """A validator that also checks `format`, and never fetches a remote `$ref`."""
     import jsonschema
     from referencing import Registry
 
@@ -63,8 +65,8 @@ def validator_of(schema: Mapping[str, Any]) -> "Validator":
     return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
 
 
-def checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Stricter than the standard, under which a misspelt keyword checks nothing."""
+def _checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """Refuses an invalid schema, and also unknown keywords, which the standard silently ignores."""
     from jsonschema import SchemaError
 
     try:
@@ -74,8 +76,8 @@ def checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
         raise MisplacedValueError(list(error.absolute_path), error.message[:200]) from None
     except (RecursionError, TypeError, AttributeError):
         raise ValueError("not a JSON schema; check `$schema` and its nesting") from None
-    known = [*validator.VALIDATORS, *_BY_NAME, *_NESTED, *_NOTES]
-    for keys, part in _parts(schema, ()):
+    known = [*validator.VALIDATORS, *_BY_NAME, *_NESTED, *_OTHER_KEYWORDS]
+    for keys, part in _subschemas(schema, ()):
         for key in part:
             if key not in known and not key.startswith("x-"):
                 raise MisplacedValueError((*keys, key), f"unknown key; {suggest(key, known)}")
@@ -86,7 +88,8 @@ def checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def longest_chars(schema: Mapping[str, Any]) -> int:
-    """With a space after each comma and colon, and no escapes. Raises `Unbounded`."""
+    """The length of the longest JSON that the schema allows, with a space after each comma and
+    colon, and no escapes. Raises `Unbounded`."""
     known: dict[str, int | None] = {}
 
     def longest(part: Any, place: str) -> int:
@@ -117,8 +120,8 @@ def longest_chars(schema: Mapping[str, Any]) -> int:
         if kind == "array":
             if "maxItems" not in part:
                 raise Unbounded(f"{place} has no `maxItems`")
-            members = [*part.get("prefixItems", ()), part.get("items")][: int(part["maxItems"])]
-            each = max((longest(member, f"{place}[]") for member in members), default=0)
+            items = [*part.get("prefixItems", ()), part.get("items")][: int(part["maxItems"])]
+            each = max((longest(item, f"{place}[]") for item in items), default=0)
             return 2 + int(part["maxItems"]) * (each + 2)
         if kind == "string":
             length = part.get("maxLength", _FORMAT_CHARS.get(part.get("format", "")))
@@ -132,18 +135,18 @@ def longest_chars(schema: Mapping[str, Any]) -> int:
     return longest(schema, "$")
 
 
-def _parts(part: object, keys: Keys) -> Iterator[tuple[Keys, dict[str, Any]]]:
+def _subschemas(part: object, keys: Keys) -> Iterator[tuple[Keys, dict[str, Any]]]:
     if isinstance(part, list):
-        for index, member in enumerate(part):
-            yield from _parts(member, (*keys, index))
+        for index, item in enumerate(part):
+            yield from _subschemas(item, (*keys, index))
     elif isinstance(part, dict):
         yield keys, part
         for key, value in part.items():
             if key in _BY_NAME and isinstance(value, dict):
-                for name, member in value.items():
-                    yield from _parts(member, (*keys, key, name))
+                for name, item in value.items():
+                    yield from _subschemas(item, (*keys, key, name))
             elif key in _NESTED:
-                yield from _parts(value, (*keys, key))
+                yield from _subschemas(value, (*keys, key))
 
 
 def _target(schema: Mapping[str, Any], reference: str) -> Any:
@@ -161,12 +164,11 @@ def _target(schema: Mapping[str, Any], reference: str) -> Any:
 DIGEST_VERSION = 1
 
 
-def _inline(value: object, info: ValidationInfo) -> object:
-    return read_schema(located(value, info)) if isinstance(value, str) else value
-
-
 def _portable(source: str) -> str:
     return source if source.startswith("hf://") else PurePath(source).name
+
+
+_JsonSchema = Annotated[dict[str, Any], AfterValidator(_checked_schema)]
 
 
 class Sampling(Section):
@@ -182,9 +184,7 @@ class Sampling(Section):
 class Profile(Section):
     model: Name
     system: str = ""
-    json_schema: (
-        Annotated[dict[str, Any], AfterValidator(checked_schema), BeforeValidator(_inline)] | None
-    ) = None
+    json_schema: Annotated[_JsonSchema, BeforeValidator(_read_if_path)] | None = None
     sampling: Sampling = Field(default_factory=Sampling)
     max_tokens: Count
     max_input_chars: Count
@@ -193,9 +193,9 @@ class Profile(Section):
     def digest_with(
         self, source: str, pinned: str | None, quantize: str | None, loras: Sequence[Lora] = ()
     ) -> str:
-        """Covers all that shapes an answer, and nothing that differs between machines.
+        """A digest of the settings that decide an answer, which is the same on every machine.
 
-        The schema's keys keep their order, because a model writes the fields in that order.
+        The schema's keys are not sorted, because a model writes the fields in their order.
         """
         weights = pinned or _portable(source)
         frozen = self.model_dump(exclude={"model", "digest"}, exclude_none=True)

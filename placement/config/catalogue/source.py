@@ -1,4 +1,4 @@
-"""Where a model comes from: a local path, or a repository on the Hugging Face Hub."""
+"""Parses a model's `source`: a local path, or a repository on the Hugging Face Hub."""
 
 import re
 from dataclasses import dataclass
@@ -37,7 +37,10 @@ def parse_source(source: str) -> HubSource | Path:
 
 
 def anchored(path: Path, folder: Path, home: Path | None = None) -> Path:
-    """`path` made absolute. Links are kept: a shard's siblings are found by its name."""
+    """Makes `path` absolute, relative to `folder`, with `~` as `home` if that is given.
+
+    Symbolic links are not resolved, because a shard's siblings are found by the link's name.
+    """
     if home and path.parts[:1] == ("~",):
         return home.joinpath(*path.parts[1:])
     try:

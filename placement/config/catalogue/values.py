@@ -1,4 +1,4 @@
-"""The kinds of value that `models.yaml` holds, each with the spellings that it accepts."""
+"""The pydantic types of the values in `models.yaml`, each with the forms that it accepts."""
 
 import re
 from ipaddress import ip_network
@@ -14,6 +14,8 @@ from placement.config.yaml_file import suggest
 
 
 class Section(BaseModel):
+    """The base of every mapping in a user's file: immutable, and with unknown keys refused."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
@@ -29,15 +31,20 @@ def one_of(*choices: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
-def located(path: Path | str, info: ValidationInfo) -> Path:
-    """Relative to the file being read."""
+def one_or_list(*kinds: type) -> BeforeValidator:
+    """For a list field: accepts a single value of one of these types as a list of one."""
+    return BeforeValidator(lambda value: [value] if isinstance(value, kinds) else value)
+
+
+def resolve_path(path: Path | str, info: ValidationInfo) -> Path:
+    """Makes a path absolute, relative to the YAML file that is being read."""
     context = info.context or {"folder": Path.cwd()}
     return anchored(Path(path), context["folder"], context.get("home"))
 
 
 def _on_nodes(path: Path, info: ValidationInfo) -> Path:
-    """A path that the nodes open. `roost apply` leaves it as written, for Roost to resolve."""
-    return path if info.context and info.context.get("as_written") else located(path, info)
+    """Resolves a path that the nodes open. `roost apply` sends it unresolved (`as_written`)."""
+    return path if info.context and info.context.get("as_written") else resolve_path(path, info)
 
 
 def _path_as_text(value: object) -> object:

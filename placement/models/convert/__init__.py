@@ -1,4 +1,4 @@
-"""Converts safetensors models to GGUF, or refuses by name what would not come out exact.
+"""Converts safetensors models to GGUF. A model that would not convert exactly is refused.
 
-`support` is light enough for planning; `writer` loads numpy and gguf.
+Only `support` is cheap to import. The other modules load numpy and gguf.
 """

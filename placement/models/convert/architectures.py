@@ -1,4 +1,8 @@
-"""What one model's GGUF file must hold, worked out before any weight is read."""
+"""What the GGUF file of a Llama decoder or a BERT encoder must hold.
+
+Each architecture has a `describe_*` function, which writes its metadata and tokenizer, and a
+`*_recipe` function, which maps its safetensors names to GGUF's. Neither reads any weights.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -18,20 +22,21 @@ class TargetTensor:
     name: str
     shape: tuple[int, ...]
     rotary_rows: int = 0
-    """Rows in each head whose two halves llama.cpp wants interleaved; 0 for none."""
+    """The rows per attention head, if llama.cpp needs each head's two halves interleaved; else
+    0."""
     keep_float32: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GgufRecipe:
     targets: Mapping[str, TargetTensor]
-    """By safetensors name. Each must be there, and no other tensor but the `unused`."""
+    """By safetensors name. The checkpoint must hold all of these, and otherwise only `unused`."""
     unused: tuple[str, ...] = ()
     """Endings of the names of tensors that take no part in inference."""
     computed: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
 
 
-def add_dimensions(writer: gguf.GGUFWriter, config: Config) -> None:
+def _add_dimensions(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -39,13 +44,9 @@ def add_dimensions(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_head_count(config["num_attention_heads"])
 
 
-# JOINED from llama.py:
-# Llama-architecture decoders.
-
-
 def describe_llama(writer: gguf.GGUFWriter, folder: Path, config: Config) -> None:
     rope = rope_of(config)
-    add_dimensions(writer, config)
+    _add_dimensions(writer, config)
     writer.add_head_count_kv(_kv_heads(config))
     writer.add_key_length(_head_size(config))
     writer.add_value_length(_head_size(config))
@@ -101,16 +102,14 @@ def _kv_heads(config: Config) -> int:
 
 
 def _wavelength_stretch(config: Config) -> NDArray[np.float32]:
-    """Llama 3 slows the long rotary waves by `factor`, spares the short, and blends between."""
+    """Llama 3's rope scaling: long wavelengths are multiplied by `factor`, short ones are kept, and
+    those between are interpolated."""
     rope, head = rope_of(config), _head_size(config)
     wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, head, 2) / head)
-    turns = rope["original_max_position_embeddings"] / wavelengths
+    rotations = rope["original_max_position_embeddings"] / wavelengths
     band = [rope["low_freq_factor"], rope["high_freq_factor"]]
-    return np.asarray(1 / np.interp(turns, band, [1 / rope["factor"], 1]), dtype=np.float32)
+    return np.asarray(1 / np.interp(rotations, band, [1 / rope["factor"], 1]), dtype=np.float32)
 
-
-# JOINED from bert.py:
-# BERT encoders that sentence-transformers has given a pooling rule.
 
 _POOLING = {
     "mean": gguf.PoolingType.MEAN,
@@ -125,7 +124,7 @@ def describe_bert(writer: gguf.GGUFWriter, folder: Path, config: Config) -> None
 
 
 def describe_encoder(writer: gguf.GGUFWriter, folder: Path, config: Config) -> None:
-    add_dimensions(writer, config)
+    _add_dimensions(writer, config)
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_causal_attention(False)
     writer.add_token_type_count(config.get("type_vocab_size", 2))

@@ -1,4 +1,4 @@
-"""Which models convert exactly, judged from `config.json` alone."""
+"""Decides from `config.json` alone whether a model can be converted to GGUF exactly."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from placement.errors import ModelError
 
 VERSION = 1
-"""Raise it when the same input gives other output, so that models are converted again."""
+"""Part of each converted file's name. Raise it when the output changes, to convert models again."""
 
 Config = Mapping[str, Any]
 
@@ -51,7 +51,7 @@ def family_of(config: Config) -> str:
 
 
 def rope_of(config: Config) -> dict[str, Any]:
-    """The rotary settings, from either place that transformers has kept them in."""
+    """The rope settings, which `transformers` writes as `rope_parameters` or `rope_scaling`."""
     given = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if not isinstance(given, dict):
         raise NotConvertibleError(f"the rope scaling {given!r}")

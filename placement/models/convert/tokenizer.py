@@ -1,4 +1,4 @@
-"""Copies a `tokenizer.json` into GGUF, if llama.cpp splits text by the very same rules."""
+"""Writes a `tokenizer.json` into GGUF metadata, provided llama.cpp would tokenize identically."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ _SPLITTERS: dict[str, tuple[list[dict[str, Any]], bool]] = {
         True,
     ),
 }
-"""By llama.cpp's name: the steps that it stands for, and whether whole words skip the merges."""
+"""By llama.cpp's name for a pre-tokenizer: its steps in `tokenizer.json`, and `ignore_merges`."""
 
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 _SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _WORD_START}
@@ -52,7 +52,7 @@ def add_byte_pairs(writer: gguf.GGUFWriter, folder: Path, config: Config) -> Non
     names = [
         name
         for name, (rules, whole_words) in _SPLITTERS.items()
-        if _follows(found, rules) and whole_words == model.get("ignore_merges", False)
+        if _matches(found, rules) and whole_words == model.get("ignore_merges", False)
     ]
     if not names:
         raise NotConvertibleError(f"a tokenizer that splits text by {steps}")
@@ -64,11 +64,11 @@ def add_byte_pairs(writer: gguf.GGUFWriter, folder: Path, config: Config) -> Non
 def _add_sentence_pieces(
     writer: gguf.GGUFWriter, folder: Path, config: Config, tokenizer: Any
 ) -> None:
-    """llama.cpp merges these by score, and only `tokenizer.model` has the scores."""
+    """Needs `tokenizer.model`: llama.cpp merges pieces by score, and only that file has them."""
     from sentencepiece import SentencePieceProcessor
 
     steps = _steps(tokenizer, "normalizer") + _steps(tokenizer, "pre_tokenizer")
-    if (spaces := next((r for r in _SPACE_RULES if _follows(steps, r)), None)) is None:
+    if (spaces := next((r for r in _SPACE_RULES if _matches(steps, r)), None)) is None:
         raise NotConvertibleError(f"a SentencePiece tokenizer that prepares text by {steps}")
     if not (folder / "tokenizer.model").is_file():
         raise NotConvertibleError("a SentencePiece tokenizer with no tokenizer.model")
@@ -96,7 +96,7 @@ def add_word_pieces(writer: gguf.GGUFWriter, folder: Path, config: Config) -> No
     steps = _steps(tokenizer, "normalizer") + _steps(tokenizer, "pre_tokenizer")
     uncased = {"type": "BertNormalizer", "lowercase": True, "handle_chinese_chars": True}
     if (
-        not _follows(steps, [uncased, {"type": "BertPreTokenizer"}])
+        not _matches(steps, [uncased, {"type": "BertPreTokenizer"}])
         or steps[0].get("strip_accents") is False
         or steps[0].get("clean_text") is False
         or tokenizer["model"].get("max_input_chars_per_word", 100) != 100
@@ -105,7 +105,7 @@ def add_word_pieces(writer: gguf.GGUFWriter, folder: Path, config: Config) -> No
         raise NotConvertibleError("a WordPiece tokenizer other than uncased BERT's")
     writer.add_tokenizer_model("bert")
     writer.add_tokenizer_pre("default")
-    _add_vocabulary(writer, folder, config, tokenizer, spell=_mark_word_start)
+    _add_vocabulary(writer, folder, config, tokenizer, rewrite=_mark_word_start)
 
 
 def _mark_word_start(piece: str) -> str:
@@ -134,7 +134,7 @@ def _settings(folder: Path) -> Any:
     return read_json(path) if path.is_file() else {}
 
 
-def _follows(steps: Sequence[Any], rules: Sequence[Mapping[str, object]]) -> bool:
+def _matches(steps: Sequence[Any], rules: Sequence[Mapping[str, object]]) -> bool:
     return len(steps) == len(rules) and all(
         step | rule == step for step, rule in zip(steps, rules, strict=True)
     )
@@ -145,11 +145,11 @@ def _add_vocabulary(
     folder: Path,
     config: Config,
     tokenizer: Any,
-    spell: Callable[[str], str] = str,
+    rewrite: Callable[[str], str] = str,
     kinds: Mapping[int, TokenType] | None = None,
 ) -> None:
     entries = {
-        number: (spell(text), (kinds or {}).get(number, TokenType.NORMAL))
+        number: (rewrite(text), (kinds or {}).get(number, TokenType.NORMAL))
         for text, number in tokenizer["model"]["vocab"].items()
     }
     added = {token["id"]: token for token in tokenizer.get("added_tokens", ())}
@@ -170,14 +170,14 @@ def _add_vocabulary(
     ranked = "merges" in tokenizer["model"] and kinds is None
     special = gguf.SpecialVocab(folder, load_merges=ranked, n_vocab=size)
     special.special_token_ids.pop("cls", None)
-    _frame(special, tokenizer)
+    _set_bos_and_eos(special, tokenizer)
     special.add_to_gguf(writer, quiet=True)
     if isinstance(tidy := _settings(folder).get("clean_up_tokenization_spaces"), bool):
         writer.add_bool("tokenizer.ggml.clean_spaces", tidy)
 
 
-def _frame(special: gguf.SpecialVocab, tokenizer: Any) -> None:
-    """States the tokens put around a text, as llama.cpp would otherwise assume its own."""
+def _set_bos_and_eos(special: gguf.SpecialVocab, tokenizer: Any) -> None:
+    """Sets whether BOS and EOS are added to a text. Left unset, llama.cpp applies its defaults."""
     for step in _steps(tokenizer, "post_processor"):
         if step["type"] == "ByteLevel":
             continue

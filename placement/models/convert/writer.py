@@ -1,4 +1,4 @@
-"""Writes the GGUF file."""
+"""Writes a converted GGUF file, streaming each tensor so that memory use stays small."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,14 +27,11 @@ from placement.models.convert.architectures import (
 )
 from placement.models.convert.support import NotConvertibleError, family_of, read_json
 
-# JOINED from tensors.py:
-# Streams tensors out of safetensors files, a few rows at a time.
-
 _CHUNK_BYTES = 2 * MiB
 _KINDS = {"F32": Kind.F32, "F16": Kind.F16, "BF16": Kind.BF16}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class StoredTensor:
     file: Path
     offset: int
@@ -54,24 +51,21 @@ def stored_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
         with path.open("rb") as file:
             entries, data_at = read_entries(file)
         for name, entry in entries.items():
-            tensors[name] = StoredTensor(
-                file=path,
-                offset=data_at + entry.data_offsets[0],
-                dtype=entry.dtype,
-                shape=entry.shape,
-            )
+            offset = data_at + entry.data_offsets[0]
+            tensors[name] = StoredTensor(path, offset, entry.dtype, entry.shape)
     return tensors
 
 
-def size_as(kind: Kind, shape: Sequence[int]) -> int:
+def _size_as(kind: Kind, shape: Sequence[int]) -> int:
     return prod(gguf.quant_shape_to_byte_shape(shape, kind))
 
 
-def converted_chunks(
+def _converted_chunks(
     tensor: StoredTensor, target: TargetTensor, kind: Kind
 ) -> Iterator[NDArray[Any]]:
-    """The tensor's data as `kind`, in llama.cpp's order of rows."""
-    rows, row_bytes = tensor.shape[0], size_as(tensor.kind, (prod(tensor.shape[1:]),))
+    """Yields the tensor's data a few rows at a time, converted to `kind` in llama.cpp's row
+    order."""
+    rows, row_bytes = tensor.shape[0], _size_as(tensor.kind, (prod(tensor.shape[1:]),))
     group = target.rotary_rows or 1
     step = group * max(1, _CHUNK_BYTES // (group * row_bytes))
     with tensor.file.open("rb") as file:
@@ -100,7 +94,8 @@ _FILE_TYPES = {
 
 
 class Conversion:
-    """Making one checks all but the weights, so a refusal can come before their download."""
+    """One model's conversion. The constructor checks the config and the tokenizer, so that a model
+    can be refused before its weights are downloaded."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder = folder
@@ -135,7 +130,7 @@ def write_gguf(
     out: Path,
     quantize: str | None = None,
 ) -> None:
-    """Adds the tensors to the metadata that `writer` already holds."""
+    """Writes the metadata that `writer` already holds, and then the tensors, to `out`."""
     _check(recipe, tensors)
     jobs = [
         (tensors[source], target, _kind(tensors[source], target, quantize))
@@ -145,7 +140,7 @@ def write_gguf(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for name, values in recipe.computed.items():
         writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
-    sizes = [size_as(kind, target.shape) for _, target, kind in jobs]
+    sizes = [_size_as(kind, target.shape) for _, target, kind in jobs]
     for (_, target, kind), size in zip(jobs, sizes, strict=True):
         writer.add_tensor_info(target.name, target.shape, np.dtype(np.float32), size, kind)
     with closing(writer):
@@ -153,7 +148,7 @@ def write_gguf(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
     streams = [iter([values]) for values in recipe.computed.values()]
-    streams += [converted_chunks(*job) for job in jobs]
+    streams += [_converted_chunks(*job) for job in jobs]
     with (
         out.open("ab") as file,
         tqdm(desc="Converting", total=sum(sizes), unit="B", unit_scale=True, disable=None) as bar,

@@ -1,4 +1,8 @@
-"""The store's dealings with the file system: stamps, locks and free room."""
+"""File-system helpers of the store: locks, free space, and cached SHA-256 digests.
+
+A file is hashed once. Its digest is kept in memory and under `ROOST_HOME`, with the file's `Stamp`,
+and is computed again only when the stamp changes.
+"""
 
 import errno
 import hashlib
@@ -18,11 +22,13 @@ from placement.storage.home import roost_home
 
 _SPARE_BYTES = 64 * MiB
 """Left free, so that logs and state can still be written."""
-_MEND = "free some, or point HF_HOME (downloads) or ROOST_HOME (conversions) at a larger disk"
+_DISK_ADVICE = (
+    "free some, or point HF_HOME (downloads) or ROOST_HOME (conversions) at a larger disk"
+)
 
 
 class Stamp(NamedTuple):
-    """Changes whenever the file does: `ctime` cannot be set back."""
+    """A file's metadata, which changes whenever its content does: `ctime` cannot be set back."""
 
     size: int
     inode: int
@@ -36,11 +42,12 @@ def stamp_of(path: Path) -> Stamp:
 
 
 def short_key(*parts: object) -> str:
+    """A digest of the parts' `repr`. Stored names depend on it, so the parts must not change."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def require_room(needs: Iterable[tuple[Path, int]]) -> None:
-    """Needs that fall on one file system are added together."""
+    """Raises `ModelError` unless each file system has room for the (path, bytes) needs on it."""
     folders: dict[int, Path] = {}
     totals: Counter[int] = Counter()
     for path, size_bytes in needs:
@@ -53,13 +60,13 @@ def require_room(needs: Iterable[tuple[Path, int]]) -> None:
         if total and total + _SPARE_BYTES > free:
             raise ModelError(
                 f"not enough disk room: needs {format_size(total + _SPARE_BYTES)} in "
-                f"{folders[device]}, which has {format_size(free)} free; {_MEND}"
+                f"{folders[device]}, which has {format_size(free)} free; {_DISK_ADVICE}"
             )
 
 
 @contextmanager
 def exclusively(lock_path: Path) -> Iterator[None]:
-    """Waits for other threads and processes. A holder that dies releases the lock."""
+    """Holds a lock against other threads and processes. It is released if the process dies."""
     from filelock import FileLock
 
     lock_path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,21 +76,18 @@ def exclusively(lock_path: Path) -> Iterator[None]:
 
 def describe_os_error(error: OSError) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"the disk is full; {_MEND}, then try again: what was downloaded is kept"
+        return f"the disk is full; {_DISK_ADVICE}, then try again: what was downloaded is kept"
     return f"{error.filename}: {error.strerror}" if error.filename else str(error)
 
 
-# JOINED from digests.py:
-# SHA-256 digests of files, each computed once and again only when its file changes.
-
-_VERSION = 1
+_RECORD_VERSION = 1
 _CLOCK_TICK_S = 0.02
 
 _known: dict[Path, tuple[Stamp, str]] = {}
 
 
 def verify(path: Path, sha256: str) -> None:
-    """Raises ModelError unless the file has this digest. The file is never touched."""
+    """Raises `ModelError` unless the file has this digest. Never changes or moves the file."""
     try:
         found = digest_of(path)
     except OSError as error:
@@ -99,7 +103,7 @@ def describe_mismatch(found: str, pinned: str) -> str:
     )
 
 
-def combined(digests: Sequence[str]) -> str:
+def combined_digest(digests: Sequence[str]) -> str:
     """One file's own digest; for several, the digest of their digests, one to a line."""
     if len(digests) == 1:
         return digests[0]
@@ -109,7 +113,8 @@ def combined(digests: Sequence[str]) -> str:
 def digest_of(path: Path) -> str:
     if (digest := known_digest(path)) is not None:
         return digest
-    # A write in the same clock tick as the last one would leave the stamp as it is.
+    # File times are coarse: a write in the same clock tick as the last would not change the stamp.
+    # Wait for that tick to pass before hashing.
     if abs(time.time() - stamp_of(path).ctime_ns / 1e9) < _CLOCK_TICK_S:
         time.sleep(_CLOCK_TICK_S)
     stamp = stamp_of(path)
@@ -131,7 +136,7 @@ def known_digest(path: Path) -> str | None:
     if path not in _known or _known[path][0] != stamp:
         try:
             record = json.loads(_record_path(path).read_bytes())
-            if record["version"] != _VERSION or Stamp(*record["stamp"]) != stamp:
+            if record["version"] != _RECORD_VERSION or Stamp(*record["stamp"]) != stamp:
                 return None
             _known[path] = stamp, str(record["sha256"])
         except (OSError, ValueError, LookupError, TypeError):
@@ -140,12 +145,14 @@ def known_digest(path: Path) -> str | None:
 
 
 def remember_digest(path: Path, stamp: Stamp, digest: str) -> None:
-    """A record that cannot be written, or is torn, costs only another hashing."""
+    """Ignores write errors: a missing or partial record only means hashing the file again."""
     _known[path] = stamp, digest
     record = _record_path(path)
     with suppress(OSError):
         record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps({"version": _VERSION, "stamp": stamp, "sha256": digest}))
+        record.write_text(
+            json.dumps({"version": _RECORD_VERSION, "stamp": stamp, "sha256": digest})
+        )
 
 
 def _record_path(path: Path) -> Path:

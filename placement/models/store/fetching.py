@@ -1,4 +1,7 @@
-"""Makes a model's files ready for an engine: downloaded, verified and converted."""
+"""Makes a model's files ready for an engine: downloads, verifies and converts them.
+
+`hub` and the converter are slow to import, so they are imported only when there is work for them.
+"""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,7 +11,7 @@ from fit.shape import ModelShape
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
 from placement.models.store.disk import (
-    combined,
+    combined_digest,
     describe_mismatch,
     digest_of,
     exclusively,
@@ -21,11 +24,11 @@ from placement.models.store.records import ConfigReader, ModelFiles
 from placement.models.store.sources import Located, SourceFile, concerning, locate_declared
 
 
-def fetch(spec: ModelSpec, engine: Engine, ask: ConfigReader | None = None) -> ModelFiles:
+def fetch(spec: ModelSpec, engine: Engine, reader: ConfigReader | None = None) -> ModelFiles:
     """Blocks until the files are ready. Safe to call from many processes. Raises ModelError."""
     if spec.memory:
         return _fetch_declared(spec, inspect_declared(spec, spec.memory).shapes[engine])
-    parts = Parts.of(spec, ask)
+    parts = Parts.of(spec, reader)
     parts.shape(engine)
     for part in parts.used_by(engine):
         if not part.weights:
@@ -34,7 +37,7 @@ def fetch(spec: ModelSpec, engine: Engine, ask: ConfigReader | None = None) -> M
                 "so it can be planned but not served"
             )
     with concerning(spec.source):
-        _refuse_other_release(parts.main, spec.sha256)
+        _check_pin_against_listing(parts.main, spec.sha256)
         _require_room(parts, engine)
     main = _prepare(parts, parts.main, engine, spec.sha256)
     projector = parts.projector if parts.projector in parts.used_by(engine) else None
@@ -54,7 +57,8 @@ def fetch(spec: ModelSpec, engine: Engine, ask: ConfigReader | None = None) -> M
 
 
 def verified_digest(spec: ModelSpec) -> str:
-    """Hashes a fetched model's weights, and holds downloads to the digests that the Hub gives."""
+    """Hashes a fetched model's weights, and checks each downloaded file against the Hub's
+    digest."""
     main = locate_declared(spec.source) if spec.memory else Parts.of(spec).main
     with concerning(spec.source):
         return _hash_weights(main)
@@ -71,22 +75,19 @@ def _fetch_declared(spec: ModelSpec, shape: ModelShape) -> ModelFiles:
 
 def _combined_if_known(digests: Sequence[str | None]) -> str | None:
     known = [digest for digest in digests if digest]
-    return combined(known) if len(known) == len(digests) else None
+    return combined_digest(known) if len(known) == len(digests) else None
 
 
-def _declared_digest(part: Located) -> str | None:
+def _check_pin_against_listing(part: Located, pinned: str | None) -> None:
+    """Refuses, before any download, a pinned digest that the Hub's listing contradicts."""
     origins = [file.origin for file in part.weights]
-    return _combined_if_known([o.sha256 if isinstance(o, HubFile) else None for o in origins])
+    listed = _combined_if_known([o.sha256 if isinstance(o, HubFile) else None for o in origins])
+    if pinned and listed and listed != pinned:
+        raise ModelError(describe_mismatch(listed, pinned))
 
 
-def _refuse_other_release(part: Located, pinned: str | None) -> None:
-    """A pin that the Hub's own listing contradicts is refused before any download."""
-    if pinned and (declared := _declared_digest(part)) not in (None, pinned):
-        raise ModelError(describe_mismatch(declared or "", pinned))
-
-
-def _missing(files: Iterable[SourceFile]) -> list[tuple[SourceFile, HubFile]]:
-    return [(f, f.origin) for f in files if isinstance(f.origin, HubFile) and not f.present]
+def _missing(files: Iterable[SourceFile]) -> list[tuple[Path, HubFile]]:
+    return [(f.path, f.origin) for f in files if isinstance(f.origin, HubFile) and not f.present]
 
 
 def _require_room(parts: Parts, engine: Engine) -> None:
@@ -95,7 +96,7 @@ def _require_room(parts: Parts, engine: Engine) -> None:
         if missing := _missing(part.files):
             from placement.models.store.hub import bytes_to_download
 
-            needs += [(file.path, bytes_to_download(remote)) for file, remote in missing]
+            needs += [(path, bytes_to_download(remote)) for path, remote in missing]
         if (converted := parts.conversion(part, engine)) and not converted.exists():
             shape = parts.shape(engine)
             shape = shape if part is parts.main else shape.draft or shape
@@ -106,11 +107,11 @@ def _require_room(parts: Parts, engine: Engine) -> None:
 def _prepare(
     parts: Parts, part: Located, engine: Engine, pinned: str | None = None
 ) -> tuple[Path, tuple[Path, ...]]:
-    """The path to give the engine, and the files that hold the weights."""
+    """Fetches one source. Returns the path to give the engine, and the files that hold weights."""
     converted = parts.conversion(part, engine)
     with concerning(part.source):
         _download(part.settings)
-        if converted and not _trusted(converted, pinned):
+        if converted and not _is_usable(converted, pinned):
             _convert(part, converted, parts.quantize_of(part), pinned)
         weights = _fetch_weights(part, pinned)
     if converted:
@@ -119,10 +120,10 @@ def _prepare(
 
 
 def _download(files: Iterable[SourceFile]) -> None:
-    for file, remote in _missing(files):
+    for path, remote in _missing(files):
         from placement.models.store.hub import download
 
-        download(file, remote)
+        download(path, remote)
 
 
 def _fetch_weights(part: Located, pinned: str | None) -> tuple[Path, ...]:
@@ -133,7 +134,7 @@ def _fetch_weights(part: Located, pinned: str | None) -> tuple[Path, ...]:
         if fresh:
             from placement.models.store.hub import quarantine
 
-            moved = [quarantine(file.path, remote) for file, remote in fresh]
+            moved = [quarantine(path, remote) for path, remote in fresh]
             problem += f". The download is quarantined in {moved[0].parent}"
         raise ModelError(problem)
     return tuple(file.path for file in part.weights)
@@ -147,21 +148,21 @@ def _hash_weights(part: Located) -> str:
             from placement.models.store.hub import require_digest
 
             require_digest(file.path, file.origin, found, file.origin.sha256 or "")
-    return combined(digests)
+    return combined_digest(digests)
 
 
-def _trusted(converted: Path, pinned: str | None) -> bool:
-    """A pin covers the converted copy too: it must be unchanged since it was made."""
+def _is_usable(converted: Path, pinned: str | None) -> bool:
+    """Whether the converted file is usable. With a pinned digest it must also be unchanged."""
     return converted.exists() and not (pinned and known_digest(converted) is None)
 
 
 def _convert(part: Located, target: Path, quantize: str | None, pinned: str | None) -> None:
-    """A tokenizer that cannot be converted is refused before the weights are downloaded."""
+    """Checks the tokenizer first, so that a refusal costs no download of weights."""
     from placement.models.convert.writer import Conversion
 
     assert part.config is not None
     with exclusively(target.parent / "lock"):
-        if _trusted(target, pinned):
+        if _is_usable(target, pinned):
             return
         conversion = Conversion(part.config.path.parent, name=Path(part.source).name)
         weights = _fetch_weights(part, pinned)

@@ -1,4 +1,10 @@
-"""Asks the Hugging Face Hub for listings and for parts of files. Slow to import."""
+"""Talks to the Hugging Face Hub: lists repositories, reads headers and downloads files.
+
+This module is slow to import. It uses huggingface_hub's lower-level calls in two places.
+`hf_hub_download` deletes a partial file when it fails and does not hash what it fetched over HTTP,
+so `download` resumes and hashes by itself. `HfFileSystem` takes any reply for the range that it asked for,
+which misreads a mirror that ignores ranges, so headers are read by `_RangeReader`.
+"""
 
 import io
 import logging
@@ -9,16 +15,8 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from huggingface_hub import (
-    HfApi,
-    constants,
-    errors,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    snapshot_download,
-)
-from huggingface_hub.file_download import http_get
+from huggingface_hub import HfApi, constants, errors, hf_hub_url, snapshot_download
+from huggingface_hub.file_download import get_hf_file_metadata, hf_hub_download, http_get
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     hf_raise_for_status,
@@ -29,20 +27,11 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from fit.units import KiB, MiB
 from placement.config.catalogue.source import HubSource
 from placement.errors import ModelError
-from placement.models.store import hub_cache
-from placement.models.store.disk import (
-    digest_of,
-    exclusively,
-    hash_file,
-    remember_digest,
-    short_key,
-    stamp_of,
-)
+from placement.models.store import disk, hub_cache
 from placement.models.store.hub_cache import HubFile, Listing, repo_folder
-from placement.models.store.sources import SourceFile
 
 constants.HF_HUB_DISABLE_TELEMETRY = True
-# `refresh` asks for no file on purpose.
+# `refresh` calls `snapshot_download` with every file ignored, which would log this warning.
 logging.getLogger(snapshot_download.__module__).addFilter(
     lambda record: not record.getMessage().startswith("No files matched")
 )
@@ -51,12 +40,12 @@ _FIRST_READ_BYTES = 128 * KiB
 _LARGEST_READ_BYTES = 4 * MiB
 
 _unlisted: set[Path] = set()
-"""Snapshots served without a listing, so that an absent Hub is waited for only once."""
+"""Cached snapshots for which the Hub could not be reached. It is not asked about them again."""
 
 
 @contextmanager
-def explained(doing: str, mend: str = "check the network, or HF_ENDPOINT") -> Iterator[None]:
-    """Turns the client's errors into ModelError. Those of the local disk pass through."""
+def _explained(doing: str, advice: str = "check the network, or HF_ENDPOINT") -> Iterator[None]:
+    """Turns huggingface_hub's errors into `ModelError`. Errors of the local disk pass through."""
     try:
         yield
     except errors.GatedRepoError:
@@ -76,7 +65,7 @@ def explained(doing: str, mend: str = "check the network, or HF_ENDPOINT") -> It
             raise ModelError(f"cannot {doing} while HF_HUB_OFFLINE is set; unset it") from None
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
         reason = (str(cause or error).strip() or type(error).__name__).splitlines()[0]
-        raise ModelError(f"cannot {doing} at {constants.ENDPOINT}: {reason}; {mend}") from error
+        raise ModelError(f"cannot {doing} at {constants.ENDPOINT}: {reason}; {advice}") from error
 
 
 class _NoBar(tqdm):
@@ -85,25 +74,26 @@ class _NoBar(tqdm):
 
 
 def refresh(source: HubSource) -> Listing:
-    """Caches the revision's present commit and its listing, and downloads no file."""
+    """Updates the cache with the revision's current commit and file list. Downloads no file."""
     repo, revision = source.repo, source.revision
-    with explained("list the repository"):
-        # `snapshot_download` has no time limit, and hides a Hub that is out of reach.
+    with _explained("list the repository"):
+        # Call `model_info` first: `snapshot_download` has no time limit, and silently falls back on
+        # the cache when the Hub is out of reach.
         api = HfApi()
         info = api.model_info(repo, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
         snapshot_download(repo, revision=revision, ignore_patterns="*", tqdm_class=_NoBar)
     commit = hub_cache.cached_commit(source)
     if (found := hub_cache.cached_listing(repo, commit)) is None:
-        # The Hub masks a gated repository's hashes, and the client keeps no listing that has such.
+        # The Hub masks the hashes of a gated repository, and such a listing is not cached.
         if info.gated:
-            with explained("list the repository"):
+            with _explained("list the repository"):
                 api.auth_check(repo)
-        raise ModelError(f"cannot keep the repository's listing in {hub_cache.repo_folder(repo)}")
+        raise ModelError(f"cannot keep the repository's listing in {repo_folder(repo)}")
     return found
 
 
 def listing(source: HubSource) -> Listing:
-    """Falls back on the files in the cache when the Hub cannot be asked."""
+    """The repository's files according to the Hub or, if it cannot be asked, to the cache."""
     commit = hub_cache.cached_commit(source)
     folder = hub_cache.snapshot_folder(source.repo, commit)
     if folder not in _unlisted:
@@ -116,12 +106,12 @@ def listing(source: HubSource) -> Listing:
     return hub_cache.snapshot_listing(source.repo, commit)
 
 
-def url_of(file: HubFile) -> str:
+def _url_of(file: HubFile) -> str:
     return hf_hub_url(file.repo, file.name, revision=file.commit)
 
 
 def open_remote(file: HubFile) -> BinaryIO:
-    """The file, read by range requests. Its start, where the header is, is fetched at once."""
+    """Opens a file for reading by HTTP range requests, and fetches its first block at once."""
     return io.BufferedReader(_RangeReader(file))
 
 
@@ -161,11 +151,11 @@ class _RangeReader(io.RawIOBase):
             return b""
         headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
         with (
-            explained(f"read the header of {self.name}"),
-            # A model of many shards meets the Hub's rate limit. Other failures are told at once.
+            _explained(f"read the header of {self.name}"),
+            # Retry only on the rate limit, which a model of many shards can hit.
             http_stream_backoff(
                 "GET",
-                url_of(self._file),
+                _url_of(self._file),
                 retry_on_status_codes=HTTPStatus.TOO_MANY_REQUESTS,
                 retry_on_exceptions=(),
                 headers=headers,
@@ -173,7 +163,7 @@ class _RangeReader(io.RawIOBase):
             ) as response,
         ):
             hf_raise_for_status(response)
-            # A mirror may ignore the range and send it all: hang up once the part has come.
+            # A mirror may ignore the range and send the whole file. Stop once the range is in.
             first = start if response.status_code == 206 else 0
             data = bytearray()
             for chunk in response.iter_bytes():
@@ -185,35 +175,28 @@ class _RangeReader(io.RawIOBase):
         return bytes(data[start - first : end - first])
 
 
-# JOINED from download.py:
-# Downloads into the Hugging Face cache, resuming across runs and checking each digest.
-
-_RETRY = "try again, and it will resume"
-
-
 def bytes_to_download(file: HubFile) -> int:
     partial = _partial_path(file)
     return max(0, file.size - partial.stat().st_size) if partial.exists() else file.size
 
 
-def download(file: SourceFile, remote: HubFile) -> None:
-    """The file appears under its name only when it is whole and matches the Hub's digest."""
+def download(path: Path, remote: HubFile) -> None:
+    """Downloads a file to `path` in the cache, resuming an earlier try, and checks its digest."""
     folder = repo_folder(remote.repo)
-    with (
-        exclusively(folder.parent / ".locks" / folder.name / f"{short_key(remote.blob_id)}.lock"),
-        explained(f"download {remote.name}", _RETRY),
-    ):
-        if file.present:
-            return
-        if file.path.exists():
-            quarantine(file.path, remote)
+    lock = folder.parent / ".locks" / folder.name / f"{disk.short_key(remote.blob_id)}.lock"
+    advice = "try again, and it will resume"
+    with disk.exclusively(lock), _explained(f"download {remote.name}", advice):
+        if path.exists():
+            if path.stat().st_size == remote.size:
+                return
+            quarantine(path, remote)
         resumable = remote.sha256 and remote.size <= constants.MAX_HTTP_DOWNLOAD_SIZE
         checked = _download_blob(remote) if resumable else None
         hf_hub_download(remote.repo, remote.name, revision=remote.commit)
-        if checked and remote.sha256 and file.path.exists() and file.path.samefile(checked):
-            remember_digest(file.path, stamp_of(file.path), remote.sha256)
+        if checked and remote.sha256 and path.exists() and path.samefile(checked):
+            disk.remember_digest(path, disk.stamp_of(path), remote.sha256)
         if remote.sha256:
-            require_digest(file.path, remote, digest_of(file.path), remote.sha256)
+            require_digest(path, remote, disk.digest_of(path), remote.sha256)
 
 
 def require_digest(path: Path, remote: HubFile, found: str, expected: str) -> None:
@@ -225,7 +208,7 @@ def require_digest(path: Path, remote: HubFile, found: str, expected: str) -> No
 
 
 def quarantine(path: Path, remote: HubFile) -> Path:
-    """Moves the bytes out of the cache's reach, by a rename, which a full disk cannot fail."""
+    """Moves a bad download out of the cache's blobs. It is a rename, so it works on a full disk."""
     target = repo_folder(remote.repo) / "quarantine" / f"{Path(remote.name).name}.rejected"
     target.parent.mkdir(exist_ok=True)
     blob = path.parent / path.readlink() if path.is_symlink() else path
@@ -236,15 +219,15 @@ def quarantine(path: Path, remote: HubFile) -> Path:
 
 
 def _partial_path(file: HubFile) -> Path:
-    return repo_folder(file.repo) / "blobs" / f"{short_key(file.blob_id)}.incomplete"
+    return repo_folder(file.repo) / "blobs" / f"{disk.short_key(file.blob_id)}.incomplete"
 
 
 def _download_blob(remote: HubFile) -> Path | None:
-    """Puts the blob where `hf_hub_download` will find it: that call drops a partial download.
+    """Downloads the file's content into the cache's blobs, where `hf_hub_download` then finds it.
 
-    Returns the blob if it was downloaded and checked here.
+    Returns the blob if this call downloaded and checked it, and otherwise None.
     """
-    url, partial = url_of(remote), _partial_path(remote)
+    url, partial = _url_of(remote), _partial_path(remote)
     etag = get_hf_file_metadata(url).etag or ""
     blob = partial.parent / etag
     if not etag.isalnum() or blob.exists():
@@ -262,5 +245,5 @@ def _download_blob(remote: HubFile) -> Path | None:
             )
         file.flush()
         os.fsync(file.fileno())
-    require_digest(partial, remote, hash_file(partial), remote.sha256 or "")
+    require_digest(partial, remote, disk.hash_file(partial), remote.sha256 or "")
     return partial.replace(blob)

@@ -1,4 +1,9 @@
-"""Reads the Hugging Face cache, with no network and without importing the Hub's client."""
+"""Reads the Hugging Face cache directly, with no network.
+
+huggingface_hub's own readers do not serve: `get_cached_repo_tree` drops each file's SHA-256,
+`try_to_load_from_cache` and `scan_cache_dir` see only downloaded files, and they import the whole
+client, which would slow every command that reads a model.
+"""
 
 import json
 from collections.abc import Mapping
@@ -19,7 +24,7 @@ class HubFile:
     size: int
     blob_id: str
     sha256: str | None = None
-    """What the Hub declares. It has none for small files."""
+    """The digest in the Hub's listing, which has none for small files."""
 
 
 Listing = Mapping[str, HubFile]
@@ -34,7 +39,7 @@ def snapshot_folder(repo: str, commit: str) -> Path:
 
 
 def cached_commit(source: HubSource) -> str:
-    """The commit that the revision meant when it was last asked for, else the revision itself."""
+    """The commit that the cache records for a branch or tag. Otherwise the revision as given."""
     try:
         return repo_folder(source.repo).joinpath("refs", source.revision).read_text().strip()
     except FileNotFoundError:
@@ -68,7 +73,7 @@ def _read_tree(tree: Path, mtime_ns: int, repo: str, commit: str) -> Listing | N
 
 
 def snapshot_listing(repo: str, commit: str) -> Listing:
-    """Only the files that are here, for a cache that was filled without keeping a listing."""
+    """Lists the downloaded files only. For a cache that another tool filled without a listing."""
     folder = snapshot_folder(repo, commit)
     found = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
     return {

@@ -1,4 +1,4 @@
-"""A model's shape for each engine, from headers alone."""
+"""Works out a catalogue entry's shape for each engine from its headers, downloading no weights."""
 
 import hashlib
 from collections import Counter
@@ -25,7 +25,7 @@ from placement.models.convert import support
 from placement.models.convert.support import Config, NotConvertibleError
 from placement.models.store.disk import short_key, stamp_of
 from placement.models.store.hub_cache import HubFile
-from placement.models.store.lora import Applied, LoraParts
+from placement.models.store.lora import AppliedLoras, LoraParts
 from placement.models.store.records import ConfigReader, Inspection
 from placement.models.store.sources import (
     Located,
@@ -37,14 +37,14 @@ from placement.models.store.sources import (
 )
 from placement.models.store.usage import conversion_folder
 
-_REMEMBERED = 4096
+_CACHE_SIZE = 4096
 _GGUF_ENGINES = readers_of("gguf")
 _WEIGHT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 
 @dataclass(frozen=True, slots=True)
 class Parts:
-    """The sources of one catalogue entry."""
+    """The located files of one catalogue entry: its model, projector, draft model and adapters."""
 
     main: Located
     quantize: str | None
@@ -52,10 +52,10 @@ class Parts:
     draft: Located | None
     loras: LoraParts
     task: Task
-    ask: ConfigReader | None
+    reader: ConfigReader | None
 
     @classmethod
-    def of(cls, spec: ModelSpec, ask: ConfigReader | None = None) -> Self:
+    def of(cls, spec: ModelSpec, reader: ConfigReader | None = None) -> Self:
         return cls(
             locate(spec.source),
             spec.quantize,
@@ -63,7 +63,7 @@ class Parts:
             locate(spec.draft) if spec.draft else None,
             LoraParts.of(spec),
             spec.task,
-            ask,
+            reader,
         )
 
     def used_by(self, engine: Engine) -> list[Located]:
@@ -83,21 +83,19 @@ class Parts:
         return self.quantize if part is self.main else None
 
     def shape(self, engine: Engine) -> ModelShape:
-        """Raises ModelError, which says why the engine cannot run the model."""
+        """The shape as `engine` would load it. Raises `ModelError` if the engine cannot run it."""
         return self.with_loras(engine).shape
 
-    def with_loras(self, engine: Engine) -> Applied:
+    def with_loras(self, engine: Engine) -> AppliedLoras:
         shape = self._shape(self.main, engine)
         draft = self._shape(self.draft, engine) if self.draft else None
-        return self.loras.applied(
-            as_launched(shape, engine, self.task, self.projector, draft), engine
-        )
+        shape = as_launched(shape, engine, self.task, self.projector, draft)
+        return self.loras.applied(shape, engine)
 
     def _shape(self, part: Located, engine: Engine) -> ModelShape:
         with concerning(part.source):
-            shape = _shapes(part, self.quantize_of(part), self.ask)[
-                DESCRIPTIONS[engine].file_format
-            ]
+            by_format = _shapes(part, self.quantize_of(part), self.reader)
+            shape = by_format[DESCRIPTIONS[engine].file_format]
             if isinstance(shape, str):
                 raise UnusableError(shape.replace("{engine}", engine))
             converted = self.conversion(part, engine)
@@ -106,15 +104,15 @@ class Parts:
                     made = _gguf_shape((SourceFile(converted, stamp_of(converted)),))
                     return _pooled(made, shape.pooling)
                 except ModelError:
-                    converted.unlink(missing_ok=True)  # Damaged, and ours to make again.
+                    converted.unlink(missing_ok=True)  # Damaged. `fetch` will convert it again.
             return shape
 
 
-def inspect(spec: ModelSpec, ask: ConfigReader | None = None) -> Inspection:
+def inspect(spec: ModelSpec, reader: ConfigReader | None = None) -> Inspection:
     """Downloads no weights, and needs no network for cached files. Raises ModelError."""
     if spec.memory:
         return inspect_declared(spec, spec.memory)
-    parts = Parts.of(spec, ask)
+    parts = Parts.of(spec, reader)
     shapes, unusable, lora_faults = {}, {}, {}
     for engine in BUILT_IN:
         try:
@@ -125,15 +123,14 @@ def inspect(spec: ModelSpec, ask: ConfigReader | None = None) -> Inspection:
         except UnusableError as error:
             unusable[engine] = str(error)
     every_part = [part for part in (parts.main, parts.projector, parts.draft) if part]
+    every_part += parts.loras.located
     return Inspection(
         shapes=shapes,
         unusable=unusable,
         lora_faults=lora_faults,
         on_disk=frozenset(engine for engine in shapes if _on_disk(parts, engine)),
-        likeness=likeness(every_part + parts.loras.located),
-        fingerprint=short_key(
-            [part.identity for part in every_part + parts.loras.located], spec.quantize
-        ),
+        likeness=likeness(every_part),
+        fingerprint=short_key([part.identity for part in every_part], spec.quantize),
     )
 
 
@@ -153,7 +150,8 @@ def as_launched(
     projector: Located | None,
     draft: ModelShape | None,
 ) -> ModelShape:
-    """The shape with what its catalogue entry adds to it."""
+    """Adds to a shape what its catalogue entry sets: the task, the projector and the draft
+    model."""
     if task in ("embed", "rerank"):
         shape = replace(shape, encoder=True, pooling="rank" if task == "rerank" else shape.pooling)
     if projector is None or engine not in _GGUF_ENGINES:
@@ -162,23 +160,23 @@ def as_launched(
         return _with_projector(shape, projector.weights[0], draft)
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _with_projector(shape: ModelShape, file: SourceFile, draft: ModelShape | None) -> ModelShape:
     with file.open() as stream:
         return with_companions(shape, stream, draft)
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _gguf_shape(shards: tuple[SourceFile, ...]) -> ModelShape:
     with _opened(shards) as streams:
         return read_gguf(streams)
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _shapes(
-    part: Located, quantize: str | None, ask: ConfigReader | None
+    part: Located, quantize: str | None, reader: ConfigReader | None
 ) -> Mapping[FileFormat, ModelShape | str]:
-    """For the engines that read each format, the shape or why there is none."""
+    """By file format: the shape for engines that read it, or a message saying why there is none."""
     if part.config is None:
         if quantize:
             raise ModelError("is GGUF already, and `quantize` is for safetensors; remove the key")
@@ -190,13 +188,14 @@ def _shapes(
     pooling = read_pooling(part.read_json)
     converted: ModelShape | str
     with _opened(part.weights) as streams:
-        from_engine = ask(config) if ask and not is_understood(config) else None
+        from_engine = reader(config) if reader and not is_understood(config) else None
         stored = _pooled(read_safetensors(config, streams, from_engine), pooling.mode)
         # vLLM refuses a longer context than sentence-transformers' files give.
         context = min(stored.train_context, pooling.longest_input or stored.train_context)
         native: ModelShape | str = replace(stored, train_context=context)
         try:
-            # A config alone is never converted: it stands for a GGUF build of any architecture.
+            # A config with no weights is only planned, as if a GGUF build existed, so it need not
+            # be convertible.
             if part.weights:
                 support.family_of(config)
             weight_type = quantize or _weight_type(config, streams)
@@ -209,7 +208,7 @@ def _shapes(
 
 
 def _pooled(shape: ModelShape, pooling: str) -> ModelShape:
-    """With the pooling that the files beside its config declare, unless it has its own."""
+    """Marks the shape as an embedder with this pooling, unless it has a pooling already."""
     return replace(shape, encoder=True, pooling=pooling) if pooling and not shape.pooling else shape
 
 
@@ -224,7 +223,7 @@ def _read_config(part: Located) -> Config:
 
 
 def _weight_type(config: Config, streams: Sequence[BinaryIO]) -> str:
-    """What most tensors are stored as, which `config.json` does not always admit."""
+    """The commonest type in the first shard. `config.json` can be wrong, so it is the fallback."""
     entries = read_entries(streams[0])[0].values() if streams else ()
     if found := Counter(entry.dtype for entry in entries if entry.dtype in _WEIGHT_TYPES.values()):
         return found.most_common(1)[0][0]
@@ -233,22 +232,19 @@ def _weight_type(config: Config, streams: Sequence[BinaryIO]) -> str:
 
 @contextmanager
 def _opened(files: Sequence[SourceFile]) -> Iterator[list[BinaryIO]]:
-    """Opened side by side, since each may take a round trip."""
+    """Opens the files in parallel, because each may take a round trip to the Hub."""
     with ExitStack() as stack:
         with ThreadPoolExecutor(8) as pool:
             streams = list(pool.map(lambda file: stack.enter_context(file.open()), files))
         yield streams
 
 
-# JOINED from likeness.py:
-# Tells whether two machines hold the same model, without reading all of it.
-
-SAMPLES = 32
-SAMPLE_BYTES = 4096
+_SAMPLES = 32
+_SAMPLE_BYTES = 4096
 
 
 def likeness(parts: Iterable[Located]) -> str:
-    """Alike for copies of the same files, whatever their times. Raises ModelError."""
+    """A key that is equal for copies of the same files, found without reading them whole."""
     keys = []
     for part in parts:
         with concerning(part.source):
@@ -258,23 +254,20 @@ def likeness(parts: Iterable[Located]) -> str:
 
 @lru_cache(maxsize=4096)
 def _content_key(file: SourceFile) -> str:
-    """Fine-tunes of one model share its size and header, so the weights are sampled too."""
+    """Hashes samples from all through the file: fine-tunes of one model share size and header."""
     if isinstance(file.origin, HubFile):
         return file.origin.blob_id
     size = file.origin.size
     digest = hashlib.sha256(b"%d" % size)
     with file.open() as stream:
-        for sample in range(SAMPLES):
-            stream.seek(max(0, size - SAMPLE_BYTES) * sample // (SAMPLES - 1))
-            digest.update(stream.read(SAMPLE_BYTES))
+        for sample in range(_SAMPLES):
+            stream.seek(max(0, size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
+            digest.update(stream.read(_SAMPLE_BYTES))
     return digest.hexdigest()
 
 
-# JOINED from declared.py:
-# The files of a model whose memory is declared. Only its own server reads them.
-
-
 def inspect_declared(spec: ModelSpec, memory: Memory) -> Inspection:
+    """`inspect` for a command's model, whose memory is declared and whose headers are not read."""
     model, engines = locate_declared(spec.source), readers_of("any")
     present = all(file.present for file in model.files)
     return Inspection(

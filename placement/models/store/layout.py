@@ -1,4 +1,4 @@
-"""Picks a model's files out of the names in a folder or a repository."""
+"""Chooses a model's files from the file names in a folder or a Hub repository."""
 
 import re
 from collections.abc import Collection
@@ -12,7 +12,7 @@ _SETTINGS = re.compile(
     rf"[^/]+\.(?:json|jinja|txt|model|tiktoken|py)|(?:{SETTINGS_FOLDER.pattern})/[^/]+(?<!\.bin)"
 )
 _COMPANION = re.compile(r"imatrix|mtp-|dflash-|eagle3-|dspark-")
-"""In this letter case: `X-MTP-Q4_K_M.gguf` is a whole model."""
+"""Marks files that are not whole models. Case matters: `X-MTP-Q4_K_M.gguf` is a whole model."""
 _NUMBERED = re.compile(r"model.*-\d+-of-(\d+)\.safetensors")
 
 
@@ -29,7 +29,7 @@ def gguf_shards(name: str) -> list[str]:
 
 
 def is_model(name: str) -> bool:
-    """A GGUF file that is no projector, draft head or calibration data, as llama.cpp tells them."""
+    """Whether llama.cpp takes this for a model, and not a projector, draft head or imatrix."""
     return _is_candidate(name, projector=False) and not _COMPANION.search(basename(name))
 
 
@@ -40,7 +40,7 @@ def _is_candidate(name: str, projector: bool) -> bool:
 
 
 def _labelled(files: Collection[str], label: str) -> list[str]:
-    """Those that have the label as a word: at the end of their name, or else anywhere."""
+    """The files whose name ends in `label` or, failing that, has it as a word."""
     word = rf"(?:^|[-./]|(?<!q\d)_){re.escape(label)}"
     for ending in (r"\.gguf$", r"[-.]"):
         matches = [name for name in files if re.search(word + ending, SHARD.sub("", name), re.I)]
@@ -53,9 +53,9 @@ def _labelled(files: Collection[str], label: str) -> list[str]:
 
 
 def choose_gguf(names: Collection[str], quant: str | None, projector: bool) -> str:
-    """The one file (the first shard) that `quant` names, or that is the usual choice."""
+    """The file (the first shard) that `quant` names, or the default choice. Raises `ModelError`."""
     files = {gguf_shards(name)[0] for name in names if _is_candidate(name, projector)}
-    # A repository of draft heads alone is what `draft` may name.
+    # If there are only draft heads, choose among those: the source is a `draft`.
     files = set(filter(is_model, files)) or files
     if not files:
         raise ModelError(f"holds no {'projector (mmproj) ' if projector else ''}GGUF file")
@@ -72,7 +72,7 @@ def choose_gguf(names: Collection[str], quant: str | None, projector: bool) -> s
 
 
 def safetensors_files(names: Collection[str]) -> list[str]:
-    """The weights, without the second copy in another layout that some repositories carry."""
+    """The weight files, leaving out the copy in a second layout that some repositories carry."""
     if "model.safetensors" in names:
         return ["model.safetensors"]
     found = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name))

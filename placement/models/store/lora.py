@@ -1,6 +1,7 @@
-"""Which of a model's LoRA adapters an engine can apply, and what they add to its shape.
+"""Decides which of a model's LoRA adapters an engine can apply, and adds them to its shape.
 
-An adapter that is missing or damaged fails only the entries that name it, so its fault is a value.
+Several entries may share one instance. A missing or damaged adapter must fail only the entries that
+name it, so its error is returned as a message and not raised.
 """
 
 from collections.abc import Mapping
@@ -26,8 +27,8 @@ _OTHER_FORMAT = {
 
 
 @dataclass(frozen=True, slots=True)
-class Applied:
-    """The adapters as one engine would load them."""
+class AppliedLoras:
+    """A model's shape and adapter files, as one engine would load them."""
 
     shape: ModelShape
     parts: tuple[Located, ...]
@@ -39,7 +40,7 @@ class Applied:
 class LoraParts:
     wanted: Mapping[str | None, tuple[Lora, ...]]
     found: Mapping[str, Located | str]
-    """By source: its files, or why there are none."""
+    """By source: the adapter's files, or the error from looking for them."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> Self:
@@ -50,10 +51,10 @@ class LoraParts:
     def located(self) -> list[Located]:
         return [part for part in self.found.values() if isinstance(part, Located)]
 
-    def applied(self, base: ModelShape, engine: Engine) -> Applied:
+    def applied(self, base: ModelShape, engine: Engine) -> AppliedLoras:
         """Raises UnusableError if the engine could serve none of the entries."""
         if not self.found:
-            return Applied(base, (), {})
+            return AppliedLoras(base, (), {})
         description = DESCRIPTIONS[engine]
         read = {
             source: part if isinstance(part, str) else _read(part, base, description.file_format)
@@ -72,7 +73,9 @@ class LoraParts:
         used = {lora.source for key in self.wanted.keys() - faults for lora in self.wanted[key]}
         parts = tuple(part for part in self.located if part.source in used)
         weights = [each for part in parts if not isinstance(each := read[part.source], str)]
-        return Applied(replace(base, loras=together(weights)) if parts else base, parts, faults)
+        return AppliedLoras(
+            replace(base, loras=together(weights)) if parts else base, parts, faults
+        )
 
 
 def _located(source: str) -> Located | str:

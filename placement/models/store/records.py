@@ -1,4 +1,4 @@
-"""What the store knows of a model."""
+"""The records that the store returns. They travel between nodes and the controller."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,12 +9,12 @@ from fit.launch import Engine
 from fit.shape import ModelShape
 
 ConfigReader = Callable[[Mapping[str, Any]], Mapping[str, Any] | None]
-"""Gives the language model's keys in a `config.json` as an installed engine reads them, or None.
-It is hashable, so that what was worked out with it can be remembered."""
+"""Asks an installed engine to parse a `config.json`, and returns the language model's keys or None.
+It must be hashable, because it is part of a cache key."""
 
 
 class ModelCard(NamedTuple):
-    """What clients' lists show of a model, beyond its shape. Empty where it is not known."""
+    """What the model lists show beyond a model's shape. A field that is not known is empty."""
 
     file_format: str = ""
     parameters: int = 0
@@ -31,18 +31,18 @@ class Inspection:
     unusable: Mapping[Engine, str] = field(default_factory=dict)
     """Why each engine missing from `shapes` cannot run it."""
     lora_faults: Mapping[Engine, Mapping[str | None, str]] = field(default_factory=dict)
-    """As in `ModelFiles`, for each engine that would have some."""
+    """`ModelFiles.lora_faults` for each engine that has any."""
     on_disk: frozenset[Engine] = frozenset()
-    """The engines for which `fetch` has nothing slow left to do."""
+    """The engines whose files need no further download or conversion."""
     fingerprint: str = ""
     """Changes when the model's bytes do. Measurements are kept under it."""
     likeness: str = ""
-    """The same on every machine that holds the same files, whatever its CPU or their times."""
+    """Equal on machines that hold the same files. `fingerprint` is not, as it covers file times."""
     card: ModelCard = field(default_factory=ModelCard)
 
     @property
     def unservable_entries(self) -> dict[str | None, str]:
-        """Those of `lora_faults` that no engine could serve."""
+        """The entries whose adapters no engine can apply, each with the reason."""
         first, *others = [self.lora_faults.get(engine, {}) for engine in self.shapes] or [{}]
         return {key: why for key, why in first.items() if all(key in each for each in others)}
 
@@ -61,5 +61,5 @@ class ModelFiles:
     loras: Mapping[str, Path] = field(default_factory=dict)
     """The adapters to load, by source: each a GGUF file or a PEFT folder."""
     lora_faults: Mapping[str | None, str] = field(default_factory=dict)
-    """Why an entry's adapters are not among them, by its key in `ModelSpec.loras`."""
+    """Why an entry's adapters cannot be loaded, by its key in `ModelSpec.loras`."""
     sha256: str | None = None

@@ -21,12 +21,12 @@ _Role = Literal["model", "projector", "lora"]
 
 
 class UnusableError(ModelError):
-    """The files are sound, but not for this engine."""
+    """The files are valid, but this engine cannot run them."""
 
 
 @dataclass(frozen=True, slots=True)
 class SourceFile:
-    """Two of these are equal only while the file's bytes are the same."""
+    """One version of a file. It compares unequal once the content changes, so it can key caches."""
 
     path: Path
     """Where it is, or will be once downloaded."""
@@ -49,6 +49,8 @@ class SourceFile:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Located:
+    """The files that one source names."""
+
     source: str
     weights: tuple[SourceFile, ...]
     config: SourceFile | None = None
@@ -60,11 +62,13 @@ class Located:
     def files(self) -> tuple[SourceFile, ...]:
         return self.settings + self.weights
 
+    def settings_file(self, name: str) -> SourceFile | None:
+        path = self.config and self.config.path.parent / name
+        return next((file for file in self.settings if file.path == path), None)
+
     def read_json(self, name: str) -> Any:
-        """One of `settings`; None if there is none of that name."""
-        assert self.config is not None
-        path = self.config.path.parent / name
-        if (file := next((file for file in self.settings if file.path == path), None)) is None:
+        """Parses the file of this name in `settings`. Returns None if there is none."""
+        if (file := self.settings_file(name)) is None:
             return None
         if file.origin.size > MAX_CONFIG_BYTES:
             raise ModelError(f"{name} is larger than the limit of {MAX_CONFIG_BYTES // MiB} MiB")
@@ -73,7 +77,7 @@ class Located:
 
     @property
     def identity(self) -> str:
-        """The same on every machine for a download; follows size and time for a local file."""
+        """A key for this version of the files: from blob ids on the Hub, else sizes and times."""
         return short_key(
             [
                 file.origin.blob_id
@@ -86,7 +90,7 @@ class Located:
 
 @contextmanager
 def concerning(source: str) -> Iterator[None]:
-    """Lets only ModelError out for a file that is bad or out of reach, and names the source."""
+    """Turns an `OSError` into a `ModelError`, and starts each such message with the source."""
     try:
         yield
     except (ModelError, OSError) as error:
@@ -98,7 +102,7 @@ def concerning(source: str) -> Iterator[None]:
 def locate(
     source: str, projector: bool = False, offline: bool = False, lora: bool = False
 ) -> Located:
-    """Asks the Hub only for a repository whose listing is not in the cache; `offline`, never."""
+    """Asks the Hub only if the repository's listing is not cached, and never if `offline`."""
     with concerning(source):
         parsed = parse_source(source)
         role: _Role = "projector" if projector else "lora" if lora else "model"
@@ -120,10 +124,10 @@ def locate_declared(source: str) -> Located:
 
 
 def _on_hub(source: str, hub_source: HubSource, role: _Role, offline: bool) -> Located:
-    repo = hub_source.repo
-    listing = hub_cache.cached_listing(repo, hub_cache.cached_commit(hub_source))
+    repo, commit = hub_source.repo, hub_cache.cached_commit(hub_source)
+    listing = hub_cache.cached_listing(repo, commit)
     if listing is None and offline:
-        listing = hub_cache.snapshot_listing(repo, hub_cache.cached_commit(hub_source))
+        listing = hub_cache.snapshot_listing(repo, commit)
     elif listing is None:
         from placement.models.store import hub
 
@@ -137,7 +141,7 @@ def _on_hub(source: str, hub_source: HubSource, role: _Role, offline: bool) -> L
 
     if hub_source.file:
         return _gguf(source, hub_source.file, file)
-    return _among(source, listing, file, hub_source.quant, role)
+    return _choose_files(source, listing, file, hub_source.quant, role)
 
 
 def _on_disk(source: str, path: Path, role: _Role) -> Located:
@@ -145,8 +149,8 @@ def _on_disk(source: str, path: Path, role: _Role) -> Located:
         unmounted = not path.parent.exists() and re.fullmatch(r"[\w.-]+", path.parent.name)
         hub_name = f"{path.parent.name}/{path.name}"
         guess = unmounted and not layout.is_gguf(path.name)
-        mend = f"for a model on the Hub, write hf://{hub_name}" if guess else "correct the path"
-        raise ModelError(f"no such file or folder; {mend}")
+        advice = f"for a model on the Hub, write hf://{hub_name}" if guess else "correct the path"
+        raise ModelError(f"no such file or folder; {advice}")
     whole = path.is_dir() or path.name == "config.json" or path.suffix == ".safetensors"
     folder = path if path.is_dir() else path.parent
 
@@ -163,7 +167,7 @@ def _on_disk(source: str, path: Path, role: _Role) -> Located:
             names += [f"{entry.name}/{sub.name}" for sub in os.scandir(entry) if sub.is_file()]
         elif not entry.is_dir():
             names.append(entry.name)
-    located = _among(source, names, file, None, role)
+    located = _choose_files(source, names, file, None, role)
     if path.suffix == ".safetensors" and path not in (folder, *(f.path for f in located.weights)):
         raise ModelError("is not among the weights of the model in its folder; name the folder")
     return located
@@ -173,7 +177,7 @@ def _gguf(source: str, name: str, file: Callable[[str], SourceFile]) -> Located:
     return Located(source=source, weights=tuple(map(file, layout.gguf_shards(name))))
 
 
-def _among(
+def _choose_files(
     source: str,
     names: Collection[str],
     file: Callable[[str], SourceFile],

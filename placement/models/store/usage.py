@@ -1,12 +1,14 @@
-"""What models take on this machine's disks, and freeing what can be made or fetched again.
+"""Measures and frees the disk space that models take, for `roost list` and `roost rm`.
 
-Nothing here reads a model or uses the network, and nothing deletes a file of the user's own.
+Nothing here reads a model or uses the network. Only downloads and converted copies are ever
+deleted.
 """
 
 import os
 import re
 import shutil
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,9 +27,9 @@ class Holdings:
     own: list[SourceFile] = field(default_factory=list)
     downloaded: list[SourceFile] = field(default_factory=list)
     conversions: set[Path] = field(default_factory=set)
-    """The folders that are for its converted copies, whether or not they exist."""
+    """The folders where its converted copies would be. They need not exist."""
     lacking: str | None = None
-    """Why it is not all here."""
+    """Why some of its files are not here, or None if all are."""
 
 
 def conversion_folder(source: str, quantize: str | None) -> Path:
@@ -66,10 +68,8 @@ def folder_bytes(folder: Path) -> int:
     total = 0
     for place, _, names in os.walk(folder):
         for name in names:
-            try:
-                total += os.lstat(os.path.join(place, name)).st_size  # noqa: PTH118
-            except FileNotFoundError:  # A running Roost prunes its logs.
-                continue
+            with suppress(FileNotFoundError):  # A running Roost prunes its logs.
+                total += Path(place, name).lstat().st_size
     return total
 
 
@@ -78,7 +78,8 @@ def unused_conversions(used: Iterable[Holdings]) -> set[Path]:
 
 
 def free_conversions(folders: Iterable[Path], kept: Collection[Holdings]) -> int:
-    """Returns the bytes freed. One that is being made is waited for."""
+    """Deletes the folders that no `kept` model uses, waiting for any conversion in progress.
+    Returns the bytes freed."""
     needed, freed = _needed(kept), 0
     for folder in set(folders).difference(*(held.conversions for held in kept)):
         if folder.is_dir() and needed.isdisjoint(path.resolve() for path in folder.iterdir()):
@@ -89,13 +90,13 @@ def free_conversions(folders: Iterable[Path], kept: Collection[Holdings]) -> int
 
 
 def spare_downloads(files: Iterable[SourceFile], kept: Iterable[Holdings]) -> list[SourceFile]:
-    """Those that no kept model reads, under whatever path."""
+    """The files that no `kept` model uses, even through a symbolic link."""
     needed = _needed(kept)
     return [file for file in files if file.path.resolve() not in needed]
 
 
 def free_downloads(files: Collection[SourceFile]) -> int:
-    """Deletes them from the Hugging Face cache, with their repositories' rejected downloads."""
+    """Deletes cached files and their repositories' quarantine folders. Returns the bytes freed."""
     from huggingface_hub import constants, scan_cache_dir
 
     if not files:

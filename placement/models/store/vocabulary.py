@@ -1,4 +1,7 @@
-"""A model's tokens, read from its GGUF header or its `tokenizer.json`."""
+"""Reads what the gateway needs from a model's files beyond its shape, downloading no weights.
+
+The vocabulary lets it bound a prompt's length in tokens. The card is what the model lists show.
+"""
 
 import re
 from collections import Counter
@@ -28,25 +31,23 @@ _GGUF_KINDS: dict[object, Kind] = {
     "bert": "word_pieces",
 }
 _LOSSLESS = {"Sequence", "NFC", "Prepend", "Replace"}
-"""The normalizers of such tokenizers: they compose accents, and mark spaces."""
+"""Normalizers that drop no text: they only compose accents and mark spaces."""
 
 
 @dataclass(frozen=True, slots=True)
 class Vocabulary:
     kind: Kind
-    """`bytes`: the tokens spell a text out. The others drop or merge what they do not know."""
+    """With `bytes`, the tokens cover every byte of a text. The others drop or merge unknown
+    text."""
     tokens: list[str]
 
 
 def vocabulary_file(model: Located) -> SourceFile | None:
-    if model.config is None:
-        return model.weights[0]
-    beside = model.config.path.with_name("tokenizer.json")
-    return next((file for file in model.settings if file.path == beside), None)
+    return model.settings_file("tokenizer.json") if model.config else model.weights[0]
 
 
 def read_vocabulary(file: SourceFile) -> Vocabulary:
-    """Downloads no weights. Raises `ModelError` or `OSError`."""
+    """Raises `ModelError` or `OSError`."""
     with file.open() as stream:
         if file.path.name == "tokenizer.json":
             return _from_json(stream, file.origin.size)
@@ -71,28 +72,25 @@ def _from_json(stream: BinaryIO, size: int) -> Vocabulary:
         raise ModelError(f"tokenizer.json is malformed ({error!r})") from None
 
 
-# JOINED from card.py:
-# What clients want to know of a model that its memory does not depend on.
-
 MAX_TEMPLATE_BYTES = 16 * MiB
-"""What is searched of each file that may hold a chat template."""
-_SIGNS = {
+"""The most that is read of each file that may hold a chat template."""
+_CAPABILITY_PATTERNS = {
     "tools": re.compile(r"\btools\b"),
     "thinking": re.compile(r"think|reason|<\|channel", re.IGNORECASE),
 }
-"""How a chat template shows that it has a place for each ability."""
+"""A model is taken to have a capability if its chat template matches the pattern."""
 _INFILL_KEYS = ("tokenizer.ggml.fim_suf_token_id", "tokenizer.ggml.suffix_token_id")
 
 
 def read_card(spec: ModelSpec) -> ModelCard:
-    """Downloads no weights. The card is empty if the files cannot be read."""
+    """Returns an empty card if the files cannot be read."""
     with suppress(ModelError, OSError):
         return _card(locate(spec.source), _own_template(spec))
     return ModelCard()
 
 
 def _own_template(spec: ModelSpec) -> str | None:
-    """The one that `args` gives the engine in place of the model's, as a file or as text."""
+    """The chat template that the entry's `args` set, as a file or as text, if any."""
     for name, value in spec.args.items():
         if name.strip("-").replace("_", "-") in ("chat-template", "chat-template-file"):
             with suppress(OSError, ValueError), Path(str(value)).open(errors="replace") as file:
@@ -104,8 +102,8 @@ def _own_template(spec: ModelSpec) -> str | None:
 @lru_cache(maxsize=4096)
 def _card(model: Located, own_template: str | None) -> ModelCard:
     if model.config:
-        abilities = _abilities(own_template or _template_beside_weights(model))
-        return ModelCard(file_format="safetensors", abilities=abilities)
+        template = own_template or _template_beside_weights(model)
+        return ModelCard(file_format="safetensors", abilities=_capabilities(template))
     values: dict[str, object] = {}
     counts: Counter[str] = Counter()
     for shard in model.weights:
@@ -120,7 +118,7 @@ def _card(model: Located, own_template: str | None) -> ModelCard:
         file_format="gguf",
         parameters=counts.total(),
         quantization=max(counts, key=counts.__getitem__, default=""),
-        abilities=_abilities(own_template or "\n".join(templates)) + ("insert",) * infills,
+        abilities=_capabilities(own_template or "\n".join(templates)) + ("insert",) * infills,
     )
 
 
@@ -140,5 +138,5 @@ def _template_in(settings: bytes) -> str:
     return str(parsed.get("chat_template", "")) if isinstance(parsed, dict) else ""
 
 
-def _abilities(template: str) -> tuple[str, ...]:
-    return tuple(name for name, sign in _SIGNS.items() if sign.search(template))
+def _capabilities(template: str) -> tuple[str, ...]:
+    return tuple(name for name, pattern in _CAPABILITY_PATTERNS.items() if pattern.search(template))

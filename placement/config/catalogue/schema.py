@@ -1,4 +1,4 @@
-"""The keys of `models.yaml`. Sizes are bytes and durations are seconds."""
+"""The sections and keys of `models.yaml`. Once loaded, sizes are bytes and durations seconds."""
 
 import re
 from collections.abc import Mapping
@@ -36,13 +36,14 @@ from placement.config.catalogue.values import (
     Timeout,
     Variable,
     one_of,
+    one_or_list,
 )
 from placement.config.quantities import Duration, Size
 from placement.config.yaml_file import MisplacedValueError, suggest
 
 Task = Literal["auto", "generate", "embed", "rerank", "transcribe", "speak", "image"]
 MEDIA_TASKS = ("transcribe", "speak", "image")
-"""No built-in engine does these."""
+"""The tasks that only a command's server can do."""
 MAX_SLOTS = 1024
 
 
@@ -76,14 +77,15 @@ class Replicas(Range):
     max: Count = 1
 
 
-def _listed(value: object) -> object:
+def _refuse_commas(value: object) -> object:
+    """`a, b` without brackets is one text to YAML, and hardly ever what was meant."""
     if isinstance(value, str) and ("," in value or ";" in value):
         raise ValueError("write several as a list, as in [a, b]")
-    return [value] if isinstance(value, str) else value
+    return value
 
 
 def _label_values(value: object) -> object:
-    """Ray's labels are text, where YAML reads `rack: 7` as a number and `ssd: true` as a flag."""
+    """Turns values into text, as Ray's labels are. YAML reads `rack: 7` as a number."""
     values = value if isinstance(value, list | tuple) else [value]
     if not values or not all(isinstance(each, str | int | float) for each in values):
         raise ValueError("write the label's value, or a list of those that will do")
@@ -91,7 +93,7 @@ def _label_values(value: object) -> object:
 
 
 def _gpus(value: object) -> object:
-    listed = _listed(str(value) if isinstance(value, int) else value)
+    listed = [value] if isinstance(_refuse_commas(value), int | str) else value
     words = [str(gpu).strip() for gpu in listed] if isinstance(listed, list | tuple) else [""]
     if not all(re.fullmatch(r"[0-9]{1,4}|(GPU|MIG)-[\w/-]{1,80}", word) for word in words):
         raise ValueError("write indices or UUIDs as `nvidia-smi -L` prints them, as in [0, 1]")
@@ -101,16 +103,17 @@ def _gpus(value: object) -> object:
     return gpus
 
 
-def _texts(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+_LabelValues = Annotated[tuple[str, ...], BeforeValidator(_label_values)]
 
 
 class ModelSpec(Section):
+    """One entry under `models`. docs/reference/configuration.md describes every key."""
+
     source: Source
     engine: EngineName = "auto"
     """A built-in engine, or the name of a command under `engines`."""
     memory: Memory | None = None
-    """Declared for a command's model, and for no other."""
+    """The memory that the model takes. Set for a command's model, and for no other."""
     task: Annotated[Task, one_of(*get_args(Task))] = "auto"
     quantize: Annotated[Literal["q8_0"], one_of("q8_0")] | None = None
     """For a safetensors model that is converted to GGUF. None keeps the weights' precision."""
@@ -118,17 +121,17 @@ class ModelSpec(Section):
     draft: Source | None = None
     lora: Loras = ()
     variants: dict[Name, Variant] = Field(default_factory=dict)
-    """The other entries that its instances serve. The catalogue fills this in."""
+    """The other entries that share this one's instances. `Catalogue` fills it in: see `lora`."""
     context: Band = Field(default_factory=Band)
     slots: Annotated[Count, Field(le=MAX_SLOTS)] = 4
     max_tokens: Count | None = None
     """The output limit of requests that give none."""
     system: str = ""
     """The system prompt of conversations that have none."""
-    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_texts)] = ()
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], one_or_list(str)] = ()
     """The stop strings of requests that give none."""
     token_input: bool = False
-    """Token ids may be embedded: its clients use the model's own tokenizer."""
+    """Whether to embed token ids, which is right only if clients use this model's tokenizer."""
     kv_type: Annotated[str, one_of(*KV_TYPES)] = "f16"
     flash_attn: bool = True
     ubatch: Count | None = None
@@ -144,23 +147,21 @@ class ModelSpec(Section):
     pinned: bool = False
     idle_timeout: Duration | None = None
     replicas: Replicas = Field(default_factory=Replicas)
-    nodes: dict[str, Annotated[tuple[str, ...], BeforeValidator(_label_values)]] = Field(
-        default_factory=dict
-    )
-    """The labels that a node must have in order to run it, each with the values that will do."""
+    nodes: dict[str, _LabelValues] = Field(default_factory=dict)
+    """The labels that a node must have to run the model, each with its accepted values."""
     sha256: Digest | None = None
-    aliases: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
+    aliases: Annotated[tuple[Name, ...], one_or_list(str), BeforeValidator(_refuse_commas)] = ()
     args: dict[str, str | int | float | bool] = Field(default_factory=dict)
     env: dict[Variable, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_engine(self) -> Self:
         if self.pinned and self.idle_timeout is not None:
             raise MisplacedValueError(
                 ["idle_timeout"], "a pinned model is never unloaded; remove one of the two keys"
             )
         if self.memory:
-            return self._suits_a_command()
+            return self._check_command_model()
         if self.engine not in ("auto", *BUILT_IN):
             advice = suggest(self.engine, ("auto", *map(str, BUILT_IN)))
             problem = f"{self.engine[:60]!r} is not known; {advice} (for a command, add `memory`)"
@@ -178,7 +179,7 @@ class ModelSpec(Section):
         return self
 
     def task_for(self, shape: ModelShape) -> Task:
-        """What its instances do, with `auto` settled by the model's files."""
+        """The model's task, with `auto` resolved from its shape."""
         if self.task != "auto":
             return self.task
         return "rerank" if shape.pooling == "rank" else "embed" if shape.encoder else "generate"
@@ -187,7 +188,7 @@ class ModelSpec(Section):
         return all(labels.get(key) in values for key, values in self.nodes.items())
 
     @model_validator(mode="after")
-    def _can_be_obeyed(self) -> Self:
+    def _check_layout_and_adapters(self) -> Self:
         fixed = [key for key in ("gpus", "gpu_layers", "cpu_moe") if getattr(self, key)]
         if fixed and self.device == "cpu":
             raise MisplacedValueError(fixed[:1], "`device: cpu` uses no GPU; remove one of the two")
@@ -204,16 +205,16 @@ class ModelSpec(Section):
 
     @property
     def loras(self) -> dict[str | None, tuple[Lora, ...]]:
-        """The adapters of each entry that its instances serve. None stands for itself."""
+        """The adapters of each entry that shares these instances. This entry's key is None."""
         return {None: self.lora, **{name: each.lora for name, each in self.variants.items()}}
 
     @property
     def sources(self) -> list[str]:
-        """All that its files come from."""
+        """The sources of the model, its projector, its draft model and all adapters."""
         loras = (lora.source for loras in self.loras.values() for lora in loras)
         return list(dict.fromkeys(filter(None, (self.source, self.projector, self.draft, *loras))))
 
-    def _suits_a_command(self) -> Self:
+    def _check_command_model(self) -> Self:
         if self.engine in ("auto", *BUILT_IN):
             problem = "this is declared only for a command; remove it, or name one as `engine`"
             raise MisplacedValueError(["memory"], problem)
@@ -226,13 +227,8 @@ class ModelSpec(Section):
 
     @property
     def floor(self) -> int:
-        """The instances that stay ready with no demand."""
+        """The number of instances that stay ready even with no requests."""
         return max(self.replicas.min, int(self.pinned))
-
-    @property
-    def pooled(self) -> bool:
-        """It is run to embed or rank, whatever else it could do."""
-        return self.task in ("embed", "rerank")
 
     @cached_property
     def rules(self) -> ModelRules:
@@ -261,11 +257,11 @@ class EngineSettings(Section):
     health: Annotated[str, AfterValidator(check_route)] = "/health"
 
     def __hash__(self) -> int:
-        """What is learnt from an engine is remembered under its settings, and `env` is a dict."""
+        """Settings are cache keys, and the default hash would fail on `env`, which is a dict."""
         return hash((self.binary, self.sha256, self.command))
 
     @model_validator(mode="after")
-    def _pins_a_binary(self) -> Self:
+    def _check_pin(self) -> Self:
         if self.sha256 and not self.binary:
             raise MisplacedValueError(["sha256"], "there is no file to check; add `binary`")
         return self
@@ -285,7 +281,9 @@ class Policy(Section):
     start_ahead: bool = True
     saved_conversations: Size = 16 * GiB
     trusted_network: Network | None = None
-    allowed_origins: Annotated[tuple[Origin, ...], BeforeValidator(_listed)] = ()
+    allowed_origins: Annotated[
+        tuple[Origin, ...], one_or_list(str), BeforeValidator(_refuse_commas)
+    ] = ()
 
     @cached_property
     def fit(self) -> FitPolicy:
@@ -299,7 +297,8 @@ class Policy(Section):
 
 class Catalogue(Section):
     models: dict[Name, ModelSpec]
-    """What is planned and run. Entries that differ only in `lora` are one item: see `listed`."""
+    """The models that are planned and run. Entries that differ only in `lora` are one item here,
+    and separate items in `listed`."""
     profiles: dict[Name, Profile] = Field(default_factory=dict)
     engines: dict[EngineName, EngineSettings] = Field(default_factory=dict)
     policy: Policy = Field(default_factory=Policy)
@@ -318,11 +317,11 @@ class Catalogue(Section):
         return self._listed_index.get(folded(name))
 
     def near(self, name: str) -> list[str]:
-        """Names to suggest for one that is not known. Never to be served for it."""
+        """Models and profiles to suggest for an unknown name. Never serve one in its place."""
         return near_names(name, self._listed_index | self._profile_index)
 
     def advice_on(self, name: str) -> str:
-        """The mend for a name that is not in `models`."""
+        """Advice for an error message about a name that is not in `models`."""
         if close := near_names(name, self._listed_index):
             return f"did you mean {', '.join(close)}?"
         some = ", ".join(list(self.models)[:5])
@@ -336,17 +335,12 @@ class Catalogue(Section):
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Of the profiles."""
-        specs = {
-            name: self.listed[self._listed_index[folded(profile.model)]]
-            for name, profile in self.profiles.items()
-        }
-        return {
-            name: self.profiles[name].digest_with(
-                spec.source, spec.sha256, spec.quantize, spec.lora
-            )
-            for name, spec in specs.items()
-        }
+        """Each profile's digest."""
+        digests = {}
+        for name, profile in self.profiles.items():
+            spec = self.listed[self._listed_index[folded(profile.model)]]
+            digests[name] = profile.digest_with(spec.source, spec.sha256, spec.quantize, spec.lora)
+        return digests
 
     @cached_property
     def _profile_index(self) -> dict[str, str]:
@@ -358,11 +352,11 @@ class Catalogue(Section):
 
     @cached_property
     def _index(self) -> dict[str, str]:
-        hosts = {other: name for name, spec in self.models.items() for other in spec.variants}
-        return {key: hosts.get(name, name) for key, name in self._listed_index.items()}
+        leaders = {other: name for name, spec in self.models.items() for other in spec.variants}
+        return {key: leaders.get(name, name) for key, name in self._listed_index.items()}
 
     @model_validator(mode="after")
-    def _names_are_distinct_and_adapters_share(self) -> Self:
+    def _check_names_and_group_adapters(self) -> Self:
         listed = unshared(self.models)
         index_names({name: spec.aliases for name, spec in listed.items()})
         self.models.clear()
@@ -370,7 +364,7 @@ class Catalogue(Section):
         return self
 
     @model_validator(mode="after")
-    def _commands_hold(self) -> Self:
+    def _check_engines(self) -> Self:
         for name, settings in self.engines.items():
             if name not in BUILT_IN and not settings.command:
                 advice = suggest(name, map(str, BUILT_IN))
@@ -390,7 +384,7 @@ class Catalogue(Section):
         return self
 
     @model_validator(mode="after")
-    def _profiles_hold(self) -> Self:
+    def _check_profiles(self) -> Self:
         for name, profile in self.profiles.items():
             if self.resolve(name) or self.resolve_profile(name) != name:
                 problem = "a model or another profile has this name; rename one of them"

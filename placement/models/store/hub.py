@@ -2,8 +2,8 @@
 
 This module is slow to import. It uses huggingface_hub's lower-level calls in two places.
 `hf_hub_download` deletes a partial file when it fails and does not hash what it fetched over HTTP,
-so `download` resumes and hashes by itself. `HfFileSystem` takes any reply for the range that it asked for,
-which misreads a mirror that ignores ranges, so headers are read by `_RangeReader`.
+so `download` resumes and hashes by itself. `HfFileSystem` assumes that a reply is the range that it
+asked for, and so misreads a mirror that ignores ranges: hence `_RangeReader`.
 """
 
 import io

@@ -111,7 +111,7 @@ def test_models_can_share_settings(load):
         ("env: {A=B: c}", "env.A=B: a variable's name"),
     ],
 )
-def test_a_bad_value_names_the_file_the_line_the_key_and_the_mend(load, tmp_path, line, message):
+def test_a_bad_value_names_the_file_the_line_the_key_and_the_fix(load, tmp_path, line, message):
     with pytest.raises(InputError) as caught:
         load(f"models:\n  a:\n    source: a.gguf\n    {line}\n")
     assert str(caught.value).startswith(f"{tmp_path}/models.yaml:4: models.a.{message}")

@@ -1,3 +1,5 @@
+"""How a requested name is matched to a model, and how sources on a command line are named."""
+
 import pytest
 
 from placement.config.catalogue import Catalogue, catalogue_of

@@ -111,7 +111,7 @@ def test_a_schema_without_a_bound_names_the_place(schema, place):
         longest_chars(schema)
 
 
-def test_only_a_budget_that_is_too_small_is_remarked_on(load):
+def test_only_a_budget_that_is_too_small_gets_a_warning(load):
     assert "more output" not in "".join(profile_notices(load()))
     assert "(20) holds: 40 characters" in "".join(profile_notices(load(max_tokens=20)))
 

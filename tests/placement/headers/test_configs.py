@@ -68,7 +68,7 @@ def test_an_unknown_family_is_a_marked_guess_that_errs_high(tmp_path):
     assert any("a guess" in note for note in answer["notes"])
 
 
-def test_with_weights_at_hand_any_naming_of_layers_is_counted_whole():
+def test_with_weight_files_any_naming_of_layers_is_counted_whole():
     names = ["encoder.albert_layer_groups.0.ffn.weight", "net.block.7.w", "pooler.weight"]
     header = json.dumps({name: {"dtype": "F16", "data_offsets": [0, 64]} for name in names})
     file = BytesIO(struct.pack("<Q", len(header)) + header.encode() + bytes(64))

@@ -1,3 +1,5 @@
+"""Shapes read from GGUF and safetensors headers, and the errors for bad ones."""
+
 import json
 import struct
 from io import BytesIO

@@ -1,4 +1,4 @@
-"""The `lora` key: its spellings, which entries share, and adapters that cannot be applied."""
+"""The `lora` key: its forms, which entries share, and adapters that cannot be applied."""
 
 import json
 from dataclasses import replace
@@ -86,7 +86,7 @@ def test_a_profile_s_digest_follows_its_own_adapter():
         ({"gpu_layers": -1}, "gpu_layers: "),
     ],
 )
-def test_settings_that_cannot_be_obeyed_are_named(keys, message):
+def test_conflicting_settings_are_named(keys, message):
     with pytest.raises(InputError, match=message):
         catalogue_with(m=keys)
 

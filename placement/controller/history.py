@@ -12,7 +12,7 @@ SPAN_S = 3600.0
 
 @dataclass(slots=True)
 class _Step:
-    """Each figure is the highest that was seen in the step."""
+    """One point of the plots. Each figure is the highest seen during `STEP_S`."""
 
     gpu_claimed: int = 0
     gpu_total: int = 0
@@ -35,7 +35,7 @@ class History:
             setattr(step, figure, max(value, getattr(step, figure)))
 
     def note_wait(self, wait_s: float) -> None:
-        """For a wait that may end before the next sample."""
+        """Records a wait directly, because a short one may end before the next sample."""
         if self._steps:
             step = self._steps[-1][1]
             step.longest_wait_s, step.waiting = max(step.longest_wait_s, wait_s), step.waiting or 1

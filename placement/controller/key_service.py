@@ -1,7 +1,7 @@
-"""The controller's part in named keys: it gives them to the gateways, and adds up their use.
+"""The controller's part in named keys: it sends them to the gateways, and adds up their use.
 
-Each gateway keeps one call open. A change, or a wish for fresh figures, ends all those calls, and
-a gateway's next call shows that it has the change and has sent its figures.
+Each gateway keeps a call to `next_list` open. Raising the list's number ends all of those calls.
+A gateway then sends its usage counts and calls again, which shows that it is up to date.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ GATEWAYS_WAIT_S = 5.0
 class KeyList(NamedTuple):
     number: int
     names: dict[str, str] | None
-    """By the key's digest, in hex. None if no key was ever added."""
+    """Each key's name, by its digest in hex. None if no key was ever added."""
 
 
 class KeyService:
@@ -31,11 +31,11 @@ class KeyService:
         warn: Callable[[str], None],
     ) -> None:
         self._store, self._nodes, self._warn = store, nodes, warn
-        # Until the file has been read no named key is valid, and one is required.
+        # Until the file has been read, a key is required and no named key is valid.
         self._list = KeyList(time.time_ns(), {})
-        self._held: dict[str, int] = {}
+        self._node_versions: dict[str, int] = {}
         """The number of the list that each node's gateway has."""
-        self._news = asyncio.Condition()
+        self._changed = asyncio.Condition()
         self._unsaved: dict[str, KeyUse] = {}
         self._saving = asyncio.Lock()
         self._warned: dict[str, str] = {}
@@ -45,8 +45,8 @@ class KeyService:
         add_up(self._unsaved, use)
 
     async def next_list(self, node: str, number: int) -> KeyList:
-        """Returns once the list is no longer that of `number`, or after `POLL_S`."""
-        self._held[node] = number
+        """Returns once there is a newer list than `number`, or after `POLL_S`."""
+        self._node_versions[node] = number
         await self._notify()
         await self._until(lambda: self._list.number != number, POLL_S)
         return self._list
@@ -67,13 +67,13 @@ class KeyService:
         return {"unreached": await self._reach_gateways()}
 
     async def gather(self) -> list[str]:
-        """Store the use up to now. Returns the nodes that did not answer."""
+        """Collects and stores the gateways' usage counts. Returns the nodes that did not answer."""
         unreached = await self._reach_gateways()
         await self._save_use()
         return unreached
 
-    async def tend(self) -> None:
-        """Take up a change that was made to the file itself, and store the use so far."""
+    async def sync_files(self) -> None:
+        """Picks up direct edits of the keys file, and stores the usage counted so far."""
         if self._read():
             await self._notify()
         await self._save_use()
@@ -96,7 +96,9 @@ class KeyService:
         await self._notify()
 
         def behind() -> list[str]:
-            return sorted(node for node in self._nodes() if self._held.get(node, 0) < number)
+            return sorted(
+                node for node in self._nodes() if self._node_versions.get(node, 0) < number
+            )
 
         await self._until(lambda: not behind(), GATEWAYS_WAIT_S)
         return behind()
@@ -113,13 +115,13 @@ class KeyService:
                 self._warn_once("use", f"{self._store.use_path} was not updated: {cause}")
 
     async def _notify(self) -> None:
-        async with self._news:
-            self._news.notify_all()
+        async with self._changed:
+            self._changed.notify_all()
 
     async def _until(self, condition: Callable[[], bool], timeout_s: float) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s), self._news:
-                await self._news.wait_for(condition)
+            async with asyncio.timeout(timeout_s), self._changed:
+                await self._changed.wait_for(condition)
 
     def _warn_once(self, subject: str, message: str) -> None:
         if self._warned.get(subject) != message:

@@ -1,4 +1,4 @@
-"""What passes between a node and the controller, beside the machines' own messages."""
+"""The messages between a node and the controller, other than the state machines' own."""
 
 from dataclasses import dataclass
 
@@ -9,16 +9,14 @@ from placement.scheduler.commands import Deny, Grant, PublishRoutes
 from placement.scheduler.events import SchedulerEvent
 
 POLL_S = 10.0
-"""The longest that a node's call waits for mail."""
+"""The longest that a node's call to the controller waits for messages."""
 
 Address = tuple[str, int]
-"""Where a node's runner takes other gateways' requests."""
+"""The host and port of a node's peer server, which takes other gateways' requests."""
 
 
 @dataclass(frozen=True, slots=True)
 class VersionedCatalogue:
-    """The catalogue, numbered."""
-
     number: int
     catalogue: Catalogue
     previous: Catalogue | None = None
@@ -27,18 +25,18 @@ class VersionedCatalogue:
 
 @dataclass(frozen=True, slots=True)
 class ResendRoutes:
-    """Send this gateway these models' routes again."""
+    """A gateway asks for these models' routes again."""
 
     models: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Peer:
-    """Comes before the first route or order that names another node."""
+    """Another node's address. It is sent before the first route or order that names that node."""
 
     node: str
     address: Address | None
-    """None once the node is lost: the streams that it had begun will never end."""
+    """None once the node is lost. Requests in flight there must then be failed, or they hang."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,8 @@
 """Lets nodes that run different releases of Roost understand each other during an upgrade.
 
-Ray pickles what they send. Python pickles a slotted dataclass by position, so one new field would
-shift the others. Here records go by name: the reader drops a field that it does not know, and
-gives its default to one that is missing. A field that is added must therefore have a default.
+Ray pickles messages, and Python pickles a slotted dataclass by position, so one new field would
+shift the others. Here records are pickled by field name: the reader drops a field that it does not
+know, and uses the default for one that is missing. A new field must therefore have a default.
 """
 
 import copyreg
@@ -14,11 +14,31 @@ from pydantic import BaseModel
 
 from placement.errors import RoostError
 
+PROTOCOL = 1
+"""Releases with the same number can run in one cluster. Others need a full restart of Roost.
+
+Raise it when a pickled class, a deployment's class, a field or a method of the controller is moved,
+renamed or removed, or when a new kind of message is added. `ray up` then does the full restart.
+"""
+FULL_RESTART = (
+    "Roost has to be started afresh on all nodes at once. Run `ray up` again. On a cluster of your "
+    "own, install the release on every node, run `roost down`, and deploy Roost again."
+)
+
 _seen: set[type] = set()
 
 
+def require_protocol(running: int) -> None:
+    """Raises `RoostError` unless this code can work with a Roost that speaks protocol `running`."""
+    if running != PROTOCOL:
+        raise RoostError(
+            f"This release speaks protocol {PROTOCOL}, and the running Roost speaks {running}. "
+            + FULL_RESTART
+        )
+
+
 def pickle_by_name(*kinds: Any) -> None:
-    """Applies to the records in these types, and to all the records that those hold."""
+    """Registers the records in these types, and every record that those contain."""
     for kind in kinds:
         pickle_by_name(*get_args(kind))
         if not isinstance(kind, type) or kind in _seen:
@@ -45,7 +65,7 @@ def _reduce(record: Any) -> tuple[Any, ...]:
 
 
 def rebuild(kind: Any, values: dict[str, Any]) -> Any:
-    """Pickles name this function, so it cannot move."""
+    """Every pickled record names this function, so moving it changes `PROTOCOL`."""
     known = {name: values[name] for name in _names(kind) if name in values}
     if issubclass(kind, BaseModel):
         return kind.model_construct(**known)
@@ -54,5 +74,5 @@ def rebuild(kind: Any, values: dict[str, Any]) -> Any:
     except TypeError as error:
         raise RoostError(
             f"Another node runs a release of Roost that this one cannot work with ({error}). "
-            "Install the same on every node, and start Roost again."
+            + FULL_RESTART
         ) from None

@@ -66,7 +66,9 @@ def news(controller: Any, timeout_s: float) -> list[str]:
 
     A call to it that outlasts `timeout_s` is kept for the next time, since each costs CPU.
     """
-    asked = _unanswered.pop(controller, None) or controller.news.remote(POLL_S if timeout_s else 0)
+    asked = _unanswered.pop(controller, None) or controller.console_lines.remote(
+        POLL_S if timeout_s else 0
+    )
     try:
         answer: list[str] = ray.get(asked, timeout=timeout_s or POLL_S)
     except GetTimeoutError:

@@ -8,7 +8,7 @@ import ray
 from aiohttp import web
 
 import serve_apps
-from placement.controller.actor import controller_process
+from placement.controller.ray_store import controller_process
 from placement.protocol.messages import ToController
 from placement.scheduler.events import NodeDescribed
 from serve_apps.ray.cluster.gpus import ReservedGpus

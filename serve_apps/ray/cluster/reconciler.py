@@ -16,7 +16,8 @@ from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError
 
 from placement.config.catalogue import Catalogue
-from placement.controller.actor import ScalingRequest, controller_process
+from placement.controller.actor import ScalingRequest
+from placement.controller.ray_store import controller_process
 from placement.errors import RoostError
 from serve_apps.ray.cluster import residents
 from serve_apps.ray.cluster.autoscaling import bundles_for, launcher_bounds
@@ -97,7 +98,7 @@ class Reconciler:
                 gone = {members[name].id for name in by_ray if name in self._silent}
                 self._fleet.reconcile(self._resting | gone, self._silent, draining)
                 awaited = self._node_awaited(len(self._resting | gone))
-                asked = self._fleet.controller.wishes.remote(
+                asked = self._fleet.controller.scaling_request.remote(
                     self._elastic, ROUND_S, by_ray, awaited
                 )
                 wishes: ScalingRequest = ray.get(asked, timeout=ROUND_S + 5)
@@ -145,20 +146,22 @@ class Reconciler:
             self._listed, self._listed_at = lines, time.monotonic()
 
     def _listen(self, wishes: ScalingRequest) -> None:
-        self._in_service = wishes.nodes
+        self._in_service = wishes.in_service
         self._heard = {
             name: member.id
             for name, member in self._fleet.members.items()
-            if name in wishes.nodes or self._heard.get(name) == member.id
+            if name in wishes.in_service or self._heard.get(name) == member.id
         }
-        self._silent = self._heard.keys() - wishes.nodes
+        self._silent = self._heard.keys() - wishes.in_service
 
     def _scale(self, wishes: ScalingRequest) -> None:
         members, controller = self._fleet.members, self._fleet.controller
         if wishes.asks or wishes.refused:
             self._resting.clear()
         self._resting &= {member.id for member in members.values()}
-        bundles = bundles_for(wishes.asks, [members[n] for n in sorted(wishes.nodes & {*members})])
+        bundles = bundles_for(
+            wishes.asks, [members[n] for n in sorted(wishes.in_service & {*members})]
+        )
         if bundles != self._requested:
             request_resources(bundles=bundles)
             self._requested = bundles

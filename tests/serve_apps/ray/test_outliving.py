@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from placement.config.catalogue import Catalogue
-from placement.controller.applied_catalogue import AppliedCatalogue
+from placement.controller.catalogues import AppliedCatalogue
 from placement.protocol.messages import VersionedCatalogue
 from placement.scheduler.commands import PublishRoutes, Route
 from placement.scheduler.model import revision_of

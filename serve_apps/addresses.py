@@ -1,4 +1,4 @@
-"""Which hosts mean this machine. Light enough for the command line to import."""
+"""Loopback hosts and local ports. The command line imports this, so keep its imports light."""
 
 import ipaddress
 import socket
@@ -9,7 +9,7 @@ DEFAULT_PORT = 8000
 
 
 def local_url(host: str, port: int) -> str:
-    """How the machine that listens on this host and port reaches itself."""
+    """The URL at which a server bound to this host and port is reached from its own machine."""
     host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 

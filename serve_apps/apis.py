@@ -1,7 +1,7 @@
-"""The routes that reach an engine, and what becomes of each field of their requests.
+"""The HTTP routes that are relayed to an engine, and the request fields that Roost acts on.
 
-Every field of the OpenAI and Anthropic references is listed here. Any other field is an engine's
-own, and is passed on. What only one engine lacks is refused by that engine's adapter.
+A field that is not named here is passed on. What only one engine lacks is refused by that engine's
+adapter. A test checks that every field of the OpenAI and Anthropic references has been considered.
 """
 
 from collections.abc import Mapping
@@ -10,47 +10,35 @@ from typing import Any
 
 from placement.config.catalogue.schema import Task
 
+Json = dict[str, Any]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Api:
     path: str
-    """The engine's route."""
+    """The path that is called on the engine."""
     task: Task | None = "generate"
-    """None if any model answers it."""
+    """The task that the model must have; None if any model will do."""
     needs: tuple[str, ...]
-    """A request must give one of these."""
-    prompt: tuple[str, ...]
+    """A request must have at least one of these fields."""
+    prompt: tuple[str, ...] = ()
     """The fields whose text goes into every prompt."""
     many: str = ""
     """The field that may list several inputs, each of which has a context to itself."""
     max_inputs: int = 2048
     form: bool = False
-    """It uploads a file, and so may come as `multipart/form-data`."""
+    """The request uploads a file, and so may come as `multipart/form-data`."""
     templated: bool = False
-    """A chat template makes the prompt."""
+    """The engine builds the prompt with the model's chat template."""
     must_fit: bool = True
-    """False if text past the context is counted or cut, and not refused."""
+    """False if text that is longer than the context is counted or cut instead of refused."""
     output_limits: tuple[str, ...] = ()
     """The fields that bound the output; none if nothing is generated."""
-    honoured: tuple[str, ...] = ()
-    hints: tuple[str, ...] = ()
-    """Labels, and wishes about caching, billing or speed, on which no answer depends."""
     ignored: tuple[str, ...] = ()
-    """Advice that clients send unasked and no engine takes. The reply names it in a header."""
+    """Fields that clients send by default and no engine uses. `x-roost-ignored` names them."""
     refused: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
-    """What no engine does, each with the values that ask for nothing, beside the empty ones."""
+    """Fields that no engine supports, each with the non-empty values that are still accepted."""
 
-
-def _words(text: str) -> tuple[str, ...]:
-    return tuple(text.split())
-
-
-_SAMPLING = "stream stream_options temperature top_p"
-_CHOICES = "frequency_penalty logit_bias logprobs n presence_penalty seed stop"
-_HINTS = """
-    metadata prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier
-    service_tier store user
-"""
 
 CHAT = Api(
     path="/v1/chat/completions",
@@ -58,11 +46,6 @@ CHAT = Api(
     prompt=("messages", "tools"),
     templated=True,
     output_limits=("max_tokens", "max_completion_tokens", "n_predict"),
-    honoured=_words(f"""
-        {_SAMPLING} {_CHOICES} parallel_tool_calls reasoning_effort response_format tool_choice
-        top_logprobs
-    """),
-    hints=_words(f"{_HINTS} prediction"),
     ignored=("verbosity",),
     refused={
         "audio": (),
@@ -79,8 +62,6 @@ COMPLETIONS = Api(
     prompt=("suffix",),
     many="prompt",
     output_limits=("max_tokens", "n_predict"),
-    honoured=_words(f"{_SAMPLING} {_CHOICES} echo"),
-    hints=("user",),
     refused={"best_of": (1,)},
 )
 RESPONSES = Api(
@@ -89,12 +70,13 @@ RESPONSES = Api(
     prompt=("instructions", "input", "tools"),
     templated=True,
     output_limits=("max_output_tokens",),
-    honoured=_words(f"""
-        {_SAMPLING} include parallel_tool_calls reasoning text tool_choice top_logprobs truncation
-    """),
-    # `max_tool_calls` bounds the calls of hosted tools, and none is ever called.
-    hints=_words(f"{_HINTS} access_programs max_tool_calls storage_routing"),
-    ignored=_words("context_management image text.verbosity reasoning.mode reasoning.context"),
+    ignored=(
+        "context_management",
+        "image",
+        "text.verbosity",
+        "reasoning.mode",
+        "reasoning.context",
+    ),
     refused={
         "background": (),
         "background_options": (),
@@ -111,12 +93,7 @@ MESSAGES = Api(
     prompt=("system", "messages", "tools"),
     templated=True,
     output_limits=("max_tokens",),
-    honoured=_words("output_config stop_sequences stream thinking tool_choice"),
-    hints=_words("""
-        betas billing_policy cache_control diagnostics fallback_credit_token inference_geo metadata
-        server_timeout_minutes service_tier speed user_profile_id workspace_id
-    """),
-    ignored=_words("context_management fallbacks output_config.task_budget"),
+    ignored=("context_management", "fallbacks", "output_config.task_budget"),
     refused={
         "compaction": (),
         "container": (),
@@ -125,15 +102,7 @@ MESSAGES = Api(
         "thread": (),
     },
 )
-EMBEDDINGS = Api(
-    path="/v1/embeddings",
-    task="embed",
-    needs=("input",),
-    prompt=(),
-    many="input",
-    honoured=_words("dimensions encoding_format truncate truncate_prompt_tokens truncation_side"),
-    hints=("user",),
-)
+EMBEDDINGS = Api(path="/v1/embeddings", task="embed", needs=("input",), many="input")
 RERANK = Api(
     path="/v1/rerank",
     task="rerank",
@@ -141,7 +110,6 @@ RERANK = Api(
     prompt=("query",),
     many="documents",
     max_inputs=10_000,
-    honoured=("return_documents", "top_n"),
     refused={"max_chunks_per_doc": (1,), "rank_fields": (["text"],)},
 )
 COUNT_TOKENS = replace(MESSAGES, path="/v1/messages/count_tokens", must_fit=False, output_limits=())
@@ -155,7 +123,6 @@ TOKENIZE = Api(
 COMPLETION = Api(
     path="/completion",
     needs=("prompt",),
-    prompt=(),
     many="prompt",
     output_limits=("n_predict", "max_tokens"),
 )
@@ -167,12 +134,12 @@ INFILL = Api(
     output_limits=("n_predict", "max_tokens"),
 )
 _MEDIA = (
-    Api(path="/v1/audio/transcriptions", task="transcribe", needs=("model",), prompt=(), form=True),
-    Api(path="/v1/audio/translations", task="transcribe", needs=("model",), prompt=(), form=True),
-    Api(path="/v1/audio/speech", task="speak", needs=("input",), prompt=()),
-    Api(path="/v1/images/generations", task="image", needs=("prompt",), prompt=()),
-    Api(path="/v1/images/edits", task="image", needs=("model",), prompt=(), form=True),
-    Api(path="/v1/images/variations", task="image", needs=("model",), prompt=(), form=True),
+    Api(path="/v1/audio/transcriptions", task="transcribe", needs=("model",), form=True),
+    Api(path="/v1/audio/translations", task="transcribe", needs=("model",), form=True),
+    Api(path="/v1/audio/speech", task="speak", needs=("input",)),
+    Api(path="/v1/images/generations", task="image", needs=("prompt",)),
+    Api(path="/v1/images/edits", task="image", needs=("model",), form=True),
+    Api(path="/v1/images/variations", task="image", needs=("model",), form=True),
 )
 
 _OWN = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, RERANK, *_MEDIA)
@@ -180,21 +147,21 @@ APIS = {api.path: api for api in (*_OWN, COUNT_TOKENS, TOKENIZE, COMPLETION, INF
     "/rerank": RERANK,
     "/v2/rerank": RERANK,
 }
-"""By the path that a client calls."""
+"""Every relayed route, by the path that a client calls. The gateway serves each with POST."""
 
 
 def at(value: object, *keys: str) -> Any:
-    """What a request holds under these keys, each within the last; None if it has another shape."""
+    """`value[keys[0]][keys[1]]...`, or None if a key is missing or a level is not an object."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
-def objects(value: object) -> list[dict[str, Any]]:
-    """The objects in a list. A value of another shape is left for the engine to refuse."""
+def objects(value: object) -> list[Json]:
+    """The JSON objects in a list. Anything else is skipped, and left for the engine to refuse."""
     return [item for item in value if type(item) is dict] if type(value) is list else []
 
 
 def tool_name(tool: object) -> object:
-    """Of a tool or a `tool_choice`, in any dialect."""
+    """The name in a tool or a `tool_choice`, in OpenAI's format or Anthropic's."""
     return at(tool, "function", "name") or at(tool, "name")

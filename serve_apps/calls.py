@@ -1,35 +1,41 @@
-"""An inference request on its way to an engine, and the ways in which it can come back."""
+"""An inference request as the gateway hands it to a runner, and its reply and errors."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import msgspec
+
 from placement.scheduler.commands import Route
-from serve_apps.apis import APIS, Api
+from serve_apps.apis import APIS, Api, Json
 
 
 @dataclass(slots=True)
 class Waits:
-    """The time that a request has spent before an engine worked on it, over all its tries."""
+    """How long a request waited before an engine worked on it, summed over all its attempts."""
 
     queued_s: float = 0.0
-    """For room for its model, or for a slot."""
+    """Waiting for memory for its model, or for a slot."""
     loading_s: float = 0.0
-    """While its model was starting or waking."""
+    """Waiting for its model to start or wake."""
 
 
 @dataclass(slots=True)
 class Call:
     path: str
     model: str
-    """As the catalogue names it."""
+    """The model's name in the catalogue, never an alias."""
     body: bytes
-    request: dict[str, Any]
+    request: Json
     """`body`, decoded."""
     key: str = ""
-    """The name of the key that it came with."""
+    """The name of the API key that the client sent."""
     waits: Waits = field(default_factory=Waits)
+
+    @classmethod
+    def of(cls, path: str, model: str, request: Json) -> "Call":
+        return cls(path, model, msgspec.json.encode(request), request)
 
     @property
     def content_type(self) -> str:
@@ -39,7 +45,7 @@ class Call:
 
     @property
     def output_tokens(self) -> int | None:
-        """The most that it may generate; None if only the context limits it."""
+        """The most tokens that the request may generate; None if only the context limits it."""
         keys = APIS[self.path].output_limits
         limits = [limit for key in keys if (limit := self.request.get(key)) is not None]
         if not keys:
@@ -56,7 +62,7 @@ def choices_asked(request: Mapping[str, Any]) -> int:
 
 
 def inputs_of(api: Api, request: Mapping[str, Any]) -> list[Any]:
-    """The inputs that each have a context to themselves. A list that holds token ids is one."""
+    """A request's separate inputs, such as texts to embed. A list of token ids is one input."""
     if (given := request.get(api.many) if api.many else None) is None:
         return []
     several = type(given) is list and int not in map(type, given)
@@ -64,7 +70,7 @@ def inputs_of(api: Api, request: Mapping[str, Any]) -> list[Any]:
 
 
 class ApiError(Exception):
-    """Ends a request. `code` is part of the HTTP contract, and `details` join it in the reply."""
+    """An error for the client. `code` is part of the HTTP API; `details` are added to the body."""
 
     def __init__(
         self,
@@ -81,22 +87,22 @@ class ApiError(Exception):
 
 
 def form_boundary(body: bytes) -> str:
-    """A form begins with its boundary, so no header has to travel with it between nodes."""
+    """Read from the body, so that the Content-Type header need not be passed between nodes."""
     if found := re.match(rb"--([\w'()+,./:=? -]{1,200})\r\n", body):
         return found[1].decode()
     raise ApiError("invalid_request", "The body is neither a form nor JSON.")
 
 
 class Missed(Exception):
-    """The instance did not take the request, which may therefore go anywhere else."""
+    """The instance did not admit the request, so it is safe to send it along another route."""
 
 
 class Broken(ApiError):
-    """The engine took the request and failed. It may be tried again until a byte has been sent."""
+    """The engine failed during the request. It may be retried until the client has had a byte."""
 
 
 class Reply(Protocol):
-    """An engine's answer, as it arrives. Closing it cancels the work and frees its place."""
+    """An engine's answer, as it arrives. Closing it cancels the work and frees its slot."""
 
     @property
     def streamed(self) -> bool: ...
@@ -105,7 +111,7 @@ class Reply(Protocol):
     def content_type(self) -> str: ...
 
     async def read(self) -> bytes:
-        """What has arrived, waiting for some; empty at a clean end. Raises `ApiError`.
+        """Wait for the next bytes. Returns b"" at a clean end, and otherwise raises `ApiError`.
 
         A stream comes in whole events, and its end is clean only after its closing event.
         """
@@ -123,4 +129,4 @@ async def read_head(reply: Reply) -> bytes:
 
 class Runners(Protocol):
     async def open(self, route: Route, call: Call) -> Reply:
-        """Raises `Missed` or an `ApiError`."""
+        """Send `call` to the route's instance, on any node. Raises `RouteMissed` or `ApiError`."""

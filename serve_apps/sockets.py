@@ -1,4 +1,4 @@
-"""A place for unix sockets, whose paths are limited to 107 bytes. TMPDIR may be too long."""
+"""A folder for unix sockets. It is under /tmp, since TMPDIR can exceed their 107-byte limit."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from pathlib import Path
 
 SOCKETS_PARENT = Path("/tmp")
 
-# In the background, so that it is nobody's child. It waits for its pipe to close.
+# Removes the folder once our end of its pipe closes. It detaches, so that it is not our child.
 _SWEEPER = """
 trap '' HUP INT TERM
 exec 3<&0
@@ -39,7 +39,7 @@ def socket_folder() -> Iterator[Path]:
 
 
 def restore_folder(folder: Path) -> str | None:
-    """Make it again, if a cleaner of /tmp has taken it. Returns why it cannot be used, if so."""
+    """Recreate the socket folder if a /tmp cleaner removed it. Returns the problem, or None."""
     try:
         folder.mkdir(0o700, exist_ok=True)
         found = folder.lstat()

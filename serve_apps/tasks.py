@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 RESTARTS = 5
-"""In a row, each within `STEADY_S` of the last."""
+"""A loop is abandoned after this many restarts in a row, each within `STEADY_S` of the last."""
 STEADY_S = 60.0
 RESTART_PAUSE_S = 0.2
 
@@ -19,7 +19,7 @@ class Tasks:
 
     def __init__(self) -> None:
         self.fault: str | None = None
-        """Set once a loop has been given up. Only a new process mends that."""
+        """Names a loop that failed too often and was abandoned. Only a new process fixes that."""
         self._running: set[asyncio.Task[object]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[object]:

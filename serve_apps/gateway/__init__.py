@@ -1,1 +1,1 @@
-"""The HTTP front of a node: checks each request, finds its route and relays the answer."""
+"""A node's HTTP server: checks each request, finds its route and relays the answer."""

@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Access control: API keys, each route's permission, and which web pages may call (CORS)."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from serve_apps.calls import ApiError
 from serve_apps.gateway.errors import OLLAMA_PREFIX, error_response
 
 APP_SCHEMES = ("app", "capacitor", "file", "tauri", "vscode-file", "vscode-webview")
-"""Those of programs installed on the user's machine. No web site can have such an origin."""
+"""The origin schemes of programs installed on the user's machine. No web site can have one."""
 _FOREIGN = (
     "A page of another origin may call only inference, and only if Roost has an API key or "
     "`policy.allowed_origins` lists it."
@@ -31,34 +31,35 @@ class Permission(Enum):
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Endpoint = tuple[str, str, Permission, Handler]
+Origins = Callable[[], Collection[str]]
 
 
 @dataclass(slots=True)
 class RequestInfo:
-    """What is known of a request so far, for the line that is logged if it is turned away."""
+    """What is known of a request so far, for the log line that is written if it is refused."""
 
     key: str = ""
     """The name of its key. Empty if it needed none."""
     model: str | None = None
     recorded: bool = False
-    """It got as far as an `Outcome`, from which its line is made instead."""
+    """The request has a `RequestOutcome`, and is logged from that instead."""
 
 
-REQUEST_INFO = web.RequestKey("visit", RequestInfo)
+REQUEST_INFO = web.RequestKey("info", RequestInfo)
 
 
 @dataclass(slots=True, kw_only=True)
 class Keys:
-    """Digests, so that the keys themselves never travel through Ray."""
+    """The accepted keys. Only digests are held, so the keys themselves never travel through Ray."""
 
     api: bytes | None
     admin: bytes
     admin_operates: bool
-    """The admin key was chosen by the user, and then guards every operation."""
+    """The user chose the admin key, so OPERATE routes need it and not just the API key."""
     handles: bytes | None = None
-    """What calls through a Serve handle come with."""
+    """The key that the Serve ingress sends for calls made through a handle."""
     named: Mapping[str, str] | None = None
-    """The names from `roost keys`, by digest in hex. A key is required even if this is empty."""
+    """Key names from `roost keys`, by hex digest. Unless None, a key is required, even if empty."""
 
     @property
     def required(self) -> bool:
@@ -85,11 +86,11 @@ class Keys:
         raise ApiError("forbidden", "This needs the admin key (ROOST_ADMIN_KEY).")
 
     def _name_of(self, offered: bytes) -> str | None:
-        """How long a look-up of a digest takes says nothing about any key."""
+        """Digests are compared and not keys, so the time taken reveals nothing about a key."""
         own = {self.handles: HANDLE_KEY_NAME, self.api: API_KEY_NAME, self.admin: ADMIN_KEY_NAME}
         return own.get(offered) or (self.named or {}).get(offered.hex())
 
-    def welcomes(self, request: web.Request, origins: Collection[str]) -> bool:
+    def allows_origin(self, request: web.Request, origins: Collection[str]) -> bool:
         """Whether a page of another origin may make this request: inference, and nothing else."""
         origin, path = request.headers.get("Origin", "").lower(), request.path
         inference = path in APIS or f"{path}/".startswith(("/v1/models/", OLLAMA_PREFIX))
@@ -102,10 +103,10 @@ class Keys:
         return scheme in APP_SCHEMES or is_loopback(name) or name.endswith(".localhost")
 
     def _check_site(self, request: web.Request, origins: Collection[str]) -> None:
-        """Keep out web pages: those of another origin, and those whose name was rebound to us."""
+        """Refuse web pages of another origin, and those that reach us by DNS rebinding."""
         host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
         foreign = origin is not None and origin.partition("://")[2].lower() != host.lower()
-        if foreign and not self.welcomes(request, origins):
+        if foreign and not self.allows_origin(request, origins):
             raise ApiError("forbidden", _FOREIGN)
         if not self.required and not is_loopback(_host_name(host)):
             message = "Without an API key, Roost answers only under a loopback name."
@@ -119,26 +120,25 @@ def _host_name(site: str) -> str:
         return ""
 
 
-def welcome_pages(app: web.Application, keys: Keys, origins: Callable[[], Collection[str]]) -> None:
-    """Adds CORS for the pages that `keys` welcomes. Call it before adding a catch-all route."""
+def add_cors(app: web.Application, keys: Keys, origins: Origins) -> None:
+    """Answer preflights and add CORS headers. Call this before adding a catch-all route."""
 
     async def preflight(request: web.Request) -> web.Response:
-        if not keys.welcomes(request, origins()):
+        if not keys.allows_origin(request, origins()):
             return error_response(ApiError("forbidden", _FOREIGN), request.path)
+        asked = request.headers.get("Access-Control-Request-Headers", "")
         headers = {
             "Access-Control-Allow-Methods": "GET, POST",
-            "Access-Control-Allow-Headers": request.headers.get(
-                "Access-Control-Request-Headers", ""
-            ),
+            "Access-Control-Allow-Headers": asked,
             "Access-Control-Max-Age": "600",
         }
         return web.Response(status=204, headers=headers)
 
-    async def mark(request: web.Request, response: web.StreamResponse) -> None:
-        if "Origin" in request.headers and keys.welcomes(request, origins()):
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+        if "Origin" in request.headers and keys.allows_origin(request, origins()):
             response.headers["Access-Control-Allow-Origin"] = request.headers["Origin"]
             response.headers["Access-Control-Expose-Headers"] = "*"
             response.headers["Vary"] = "Origin"
 
     app.router.add_route("OPTIONS", "/{path:.*}", preflight)
-    app.on_response_prepare.append(mark)
+    app.on_response_prepare.append(add_headers)

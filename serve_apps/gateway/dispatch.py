@@ -1,4 +1,4 @@
-"""Getting a request to an engine that answers, however often that takes a new route.
+"""Sends a request to an instance, and finds another route if that one misses or fails.
 
 All retries happen here, before the client has had a byte.
 """
@@ -15,9 +15,9 @@ from serve_apps.calls import ApiError, Broken, Call, Missed, Reply, Runners, rea
 from serve_apps.gateway.routing import Router
 
 ANSWER_TOKENS = 2048
-"""Room sought for an answer of unknown length, where an instance has less than its full context."""
+"""The context to allow for an answer of unknown length, when an instance's context is reduced."""
 BYTES_PER_TOKEN = 3
-"""Low for most text, so that a prompt's length is seldom underrated."""
+"""Lower than most text has, so that a prompt's length is seldom underestimated."""
 
 
 @dataclass(slots=True)
@@ -29,15 +29,15 @@ class EngineAnswer:
 
 
 @dataclass(slots=True)
-class _Search:
-    """One request's tries so far."""
+class _Attempts:
+    """The state of one request's attempts to reach an engine."""
 
     call: Call
     may_evict: bool
     timeout_s: float
     began: float = field(default_factory=time.monotonic)
     route: Route | None = None
-    """That of the latest try, if it got one."""
+    """The route of the latest attempt, if it got one."""
     cold: bool = False
     missed: str | None = None
     misses: int = 0
@@ -53,17 +53,17 @@ class Dispatcher:
     async def answer(
         self, call: Call, may_evict: bool, timeout_s: float, min_context: int = 0
     ) -> EngineAnswer:
-        """The caller must `finish` what this returns.
+        """Return once an engine has begun to answer. The caller must then call `finish`.
 
-        A prompt that is too long for a shrunken instance asks for a larger one.
+        If the prompt is too long for an instance with a reduced context, a larger one is requested.
         """
-        search = _Search(call, may_evict, timeout_s)
+        attempts = _Attempts(call, may_evict, timeout_s)
         contexts, too_long = [min_context], None
         while True:
             try:
-                return await self._reach(search, contexts[-1])
+                return await self._reach(attempts, contexts[-1])
             except ApiError as error:
-                route = search.route
+                route = attempts.route
                 if too_long and error.code == "does_not_fit":
                     contexts.pop()
                     if not contexts:
@@ -75,7 +75,7 @@ class Dispatcher:
                     raise
 
     def context_of(self, model: str) -> int:
-        """The largest among the model's ready instances; 0 if none is known here."""
+        """The largest context among the model's cached routes; 0 if there is none."""
         routes = self._router.cached(model, 0)
         return max((route.placement.launch.context for route in routes), default=0)
 
@@ -87,56 +87,56 @@ class Dispatcher:
         if not in_flight[route.instance]:
             del in_flight[route.instance]
 
-    async def _reach(self, search: _Search, min_context: int) -> EngineAnswer:
-        """Go on to another instance while one does not take the request, or fails under it."""
-        call = search.call
+    async def _reach(self, attempts: _Attempts, min_context: int) -> EngineAnswer:
+        """Try routes until an instance admits the request and begins its answer."""
+        call = attempts.call
         while True:
-            route = await self._route(search, min_context)
-            if route.placement.degraded and not (min_context or search.sought_room):
-                route = await self._with_room_to_answer(search, route)
+            route = await self._route(attempts, min_context)
+            if route.placement.degraded and not (min_context or attempts.sought_room):
+                route = await self._with_room_to_answer(attempts, route)
             try:
-                return await self._try(route, call, search.cold)
+                return await self._try(route, call, attempts.cold)
             except (Missed, Broken) as error:
                 self._router.drop(call.model, route)
-                search.missed = route.instance
-                search.misses += 1
+                attempts.missed = route.instance
+                attempts.misses += 1
                 if isinstance(error, Broken):
-                    search.failures, search.began = search.failures + 1, time.monotonic()
-                    if search.failures > ENGINE_RETRIES:
+                    attempts.failures, attempts.began = attempts.failures + 1, time.monotonic()
+                    if attempts.failures > ENGINE_RETRIES:
                         raise
                     continue
-            if pause := pause_s(search.misses):
-                if time.monotonic() - search.began > search.timeout_s:
+            if pause := pause_s(attempts.misses):
+                if time.monotonic() - attempts.began > attempts.timeout_s:
                     message = f"{call.model} is loaded, but {route.node} does not take requests."
                     raise ApiError("queue_timeout", message, retry_after_s=5.0)
                 await asyncio.sleep(pause)
 
-    async def _with_room_to_answer(self, search: _Search, route: Route) -> Route:
-        """A larger instance, if this shrunken one would cut the answer short and a larger fits."""
-        call, placement, search.sought_room = search.call, route.placement, True
+    async def _with_room_to_answer(self, attempts: _Attempts, route: Route) -> Route:
+        """Swap `route` for a larger instance, if its context would cut the answer and one fits."""
+        call, placement, attempts.sought_room = attempts.call, route.placement, True
         needed = len(call.body) // BYTES_PER_TOKEN + (call.output_tokens or ANSWER_TOKENS)
         wanted = min(needed, placement.full_context)
         if call.output_tokens != 0 and wanted > placement.launch.context:
             with contextlib.suppress(ApiError):
-                return await self._route(search, wanted)
-        search.route = route
+                return await self._route(attempts, wanted)
+        attempts.route = route
         return route
 
-    async def _route(self, search: _Search, min_context: int) -> Route:
-        routes: Sequence[Route] = self._router.cached(search.call.model, min_context)
+    async def _route(self, attempts: _Attempts, min_context: int) -> Route:
+        routes: Sequence[Route] = self._router.cached(attempts.call.model, min_context)
         if not routes:
-            search.route, search.cold = None, True
+            attempts.route, attempts.cold = None, True
             routes = await self._router.ask(
-                search.call.model,
+                attempts.call.model,
                 min_context=min_context,
-                may_evict=search.may_evict,
-                waited_s=time.monotonic() - search.began,
-                missed=search.missed,
-                key=search.call.key,
-                waits=search.call.waits,
+                may_evict=attempts.may_evict,
+                waited_s=time.monotonic() - attempts.began,
+                missed=attempts.missed,
+                key=attempts.call.key,
+                waits=attempts.call.waits,
             )
-        search.route = self._router.choose(routes, search.call)
-        return search.route
+        attempts.route = self._router.choose(routes, attempts.call)
+        return attempts.route
 
     async def _try(self, route: Route, call: Call, cold: bool) -> EngineAnswer:
         self._router.in_flight[route.instance] += 1
@@ -150,7 +150,7 @@ class Dispatcher:
 
 
 def _larger_contexts(error: ApiError, route: Route, call: Call) -> list[int]:
-    """The contexts to ask for, the last first: with room for an answer, then the bare prompt."""
+    """Contexts to request, as a stack: first with room for an answer, then for the prompt alone."""
     least = route.placement.launch.context + 1
     if isinstance(tokens := error.details.get("n_prompt_tokens"), int):
         least = max(least, tokens + 1)

@@ -26,7 +26,7 @@ def endpoints(
     inference: Inference, operations: Operations, observability: Observability
 ) -> list[Endpoint]:
     models = Models(operations.catalogue, operations.ask)
-    ollama = OllamaInference(operations.catalogue, inference, models, operations.router)
+    ollama = OllamaInference(inference, models, operations.router)
     ollama_lists, applying = OllamaListing(models), Applying(operations)
     ollama_changes = "/api/create /api/copy /api/delete /api/push /api/blobs/{digest}"
     # Methods, paths, permission, handler. A row may list several methods or paths, with spaces.

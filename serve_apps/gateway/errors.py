@@ -1,9 +1,9 @@
-"""Errors as clients get them: in the envelope of the route's API, with a stable code."""
+"""Error codes, their HTTP statuses, and the error bodies of the three APIs."""
 
 import logging
 import math
 import traceback
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from aiohttp import web
@@ -47,8 +47,17 @@ OLLAMA_PREFIX = "/api/"
 logger = logging.getLogger(__name__)
 
 
+def refuse(param: str, what: str = "") -> NoReturn:
+    what = what or f"`{param}`"
+    raise ApiError("unsupported", f"Roost does not support {what}.", {"param": param})
+
+
+def invalid(param: str, message: str) -> NoReturn:
+    raise ApiError("invalid_request", message, {"param": param})
+
+
 def internal_error(error: Exception) -> ApiError:
-    """An exception's text may quote the request, so only its place is logged."""
+    """Log an unexpected exception's traceback, but not its text, which may quote the request."""
     name, place = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     logger.error("A request raised %s at\n%s", name, place)
     return ApiError("internal_error", f"Roost failed with {name}; its log has the place.")

@@ -1,4 +1,4 @@
-"""The inference routes: read a request, and relay its answer as bytes."""
+"""The handler of the inference routes: checks a request, dispatches it and relays the answer."""
 
 import time
 from codecs import BOM_UTF8
@@ -20,9 +20,10 @@ from serve_apps.engines.lora import VARIANT
 from serve_apps.gateway.access import REQUEST_INFO
 from serve_apps.gateway.batches import answer_in_batches, is_batched
 from serve_apps.gateway.dialects.anthropic import plain_blocks
-from serve_apps.gateway.dialects.openai import Mend, mends_for, plain_tools, renamed
+from serve_apps.gateway.dialects.openai import plain_tools
+from serve_apps.gateway.dialects.reply_edits import ReplyEdit, edits_for, rename_model
 from serve_apps.gateway.dispatch import Dispatcher, EngineAnswer
-from serve_apps.gateway.errors import error_event, internal_error
+from serve_apps.gateway.errors import error_event, internal_error, invalid
 from serve_apps.gateway.profiles import ProfileUse
 from serve_apps.gateway.requests.bodies import Bodies, decode_request
 from serve_apps.gateway.requests.fields import add_defaults, check_fields, drop_nulls
@@ -51,7 +52,7 @@ class RequestOutcome:
     tail: bytes = b""
     """The reply's first and last bytes hold its token counts. They are never to be stored."""
     key: str = ""
-    """The name of the key that it came with."""
+    """The name of the API key that the client sent."""
     waits: Waits = field(default_factory=Waits)
     first_token_at: float | None = None
     """When a stream brought its first event. Pings before that are not events."""
@@ -59,11 +60,11 @@ class RequestOutcome:
 
 @dataclass(slots=True)
 class CheckedRequest:
-    """A checked request, and what its reply needs."""
+    """A request that is ready to dispatch, with the headers and edits for its reply."""
 
     call: Call
     headers: dict[str, str] = field(default_factory=dict)
-    mends: list[Mend] = field(default_factory=list)
+    edits: list[ReplyEdit] = field(default_factory=list)
     profile: ProfileUse | None = None
     min_context: int = 0
     stream_type: str = EVENTS
@@ -80,9 +81,9 @@ class CheckedRequest:
             earlier = filter(None, [self.headers.get("x-roost-ignored")])
             self.headers["x-roost-ignored"] = ", ".join(dict.fromkeys([*earlier, *names]))
 
-    def mended(self, reply: bytes) -> bytes:
-        for mend in self.mends:
-            reply = mend(reply)
+    def edited(self, reply: bytes) -> bytes:
+        for edit in self.edits:
+            reply = edit(reply)
         return reply
 
 
@@ -97,51 +98,47 @@ class Inference:
         arrived_at = time.monotonic()
         async with self.bodies.read(request, request[REQUEST_INFO].key) as body:
             catalogue, asked = self._catalogue(), decode_request(request.path, body)
-            with naming_model(request, catalogue, asked.get("model")):
-                job = job_for(request.path, body, asked, catalogue)
-            return await self.run(request, job, catalogue, arrived_at)
+            with log_refused_model(request, catalogue, asked.get("model")):
+                checked = check_request(request.path, body, asked, catalogue)
+            return await self.run(request, checked, catalogue, arrived_at)
 
     async def run(
-        self, request: web.Request, job: CheckedRequest, catalogue: Catalogue, arrived_at: float
+        self, request: web.Request, checked: CheckedRequest, catalogue: Catalogue, arrived_at: float
     ) -> web.StreamResponse:
-        """Answer `request` with the reply to `job`, which may be a translation of it."""
-        call, visit = job.call, request[REQUEST_INFO]
-        outcome = RequestOutcome(call.model, call.path, arrived_at, call.request, key=visit.key)
-        visit.recorded = True
-        stream = Stream(request, job.stream_type, job.headers, catalogue.policy.stall_timeout / 2)
-        if job.streamed:
-            stream.keep_alive(lambda: job.mended(PING))
+        """Dispatch `checked` and answer `request`. Ollama's routes enter here after translation."""
+        call, info = checked.call, request[REQUEST_INFO]
+        outcome = RequestOutcome(call.model, call.path, arrived_at, call.request, key=info.key)
+        info.recorded = True
+        write_timeout_s = catalogue.policy.stall_timeout / 2
+        stream = Stream(request, checked.stream_type, checked.headers, write_timeout_s)
+        if checked.streamed:
+            stream.keep_alive(lambda: checked.edited(PING))
         try:
-            return await self._respond(request, job, stream, outcome, catalogue)
+            return await self._respond(checked, stream, outcome, catalogue)
         except Exception as error:
             outcome.code = error.code if isinstance(error, ApiError) else "internal_error"
             if not stream.begun:
                 raise
-            told = error if isinstance(error, ApiError) else internal_error(error)
-            return await stream.end(error_event(told, request.path))
+            failure = error if isinstance(error, ApiError) else internal_error(error)
+            return await stream.end(error_event(failure, request.path))
         finally:
             stream.stop_pings()
             for observe in self.observers:
                 observe(outcome)
 
     async def _respond(
-        self,
-        request: web.Request,
-        job: CheckedRequest,
-        stream: Stream,
-        outcome: RequestOutcome,
-        catalogue: Catalogue,
+        self, checked: CheckedRequest, stream: Stream, outcome: RequestOutcome, catalogue: Catalogue
     ) -> web.StreamResponse:
-        call, policy, dispatcher = job.call, catalogue.policy, self._dispatcher
-        evict = may_evict(request)
+        call, policy, dispatcher = checked.call, catalogue.policy, self._dispatcher
+        evict = may_evict(stream.request)
 
         async def begin(call: Call) -> EngineAnswer:
             call.key, call.waits = outcome.key, outcome.waits
-            answer = await dispatcher.answer(call, evict, policy.queue_timeout, job.min_context)
+            answer = await dispatcher.answer(call, evict, policy.queue_timeout, checked.min_context)
             outcome.cold |= answer.cold
             outcome.first_byte_s, outcome.head = time.monotonic() - outcome.arrived_at, answer.head
-            job.route = answer.route
-            job.headers["x-roost-placement"] = placement_header(answer.route)
+            checked.route = answer.route
+            checked.headers["x-roost-placement"] = placement_header(answer.route)
             return answer
 
         async def whole(call: Call) -> bytes:
@@ -159,21 +156,21 @@ class Inference:
                 content_type = answer.reply.content_type
             try:
                 if answer.reply.streamed:
-                    return await _stream(stream, job, answer, outcome, request.path)
+                    return await _relay(stream, checked, answer, outcome)
             finally:
                 dispatcher.finish(answer.route, answer.reply)
-        outcome.tail = outcome.head
-        body = job.mended(job.profile.accept(outcome.head) if job.profile else outcome.head)
+        body = outcome.tail = outcome.head
+        body = checked.edited(checked.profile.accept(body) if checked.profile else body)
         outcome.code = "ok"
         if stream.begun:
             return await stream.end(body)
-        content_type = job.stream_type if job.profile and job.streamed else content_type
-        return web.Response(body=body, headers={"Content-Type": content_type, **job.headers})
+        content_type = checked.stream_type if checked.profile and checked.streamed else content_type
+        return web.Response(body=body, headers={"Content-Type": content_type, **checked.headers})
 
 
 @contextmanager
-def naming_model(request: web.Request, catalogue: Catalogue, name: object) -> Iterator[None]:
-    """Puts the model in the log line of a refusal. An unknown name is a client's text."""
+def log_refused_model(request: web.Request, catalogue: Catalogue, name: object) -> Iterator[None]:
+    """Put the model in a refusal's log line. An unknown name is client text, and is left out."""
     try:
         yield
     except ApiError:
@@ -188,22 +185,21 @@ def may_evict(request: web.Request) -> bool:
 
 def resolve(catalogue: Catalogue, name: object) -> str:
     if not isinstance(name, str) or not name:
-        raise ApiError("invalid_request", "`model` must name a model.", {"param": "model"})
+        invalid("model", "`model` must name a model.")
     if (model := catalogue.resolve(name)) is None:
         near = catalogue.near(name)
         if catalogue.resolve_profile(name):
-            message = f"{name} is a profile. Name the model that it uses."
-            raise ApiError("invalid_request", message, {"param": "model"})
+            invalid("model", f"{name} is a profile. Name the model that it uses.")
         hint = f"Near matches: {', '.join(near)}." if near else "/v1/models lists the models."
         message = f"There is no model named {name[:200]!r}. {hint}"
         raise ApiError("model_not_found", message, {"param": "model", "near_matches": near})
     return model
 
 
-def job_for(
+def check_request(
     path: str, body: bytes, request: dict[str, Any], catalogue: Catalogue
 ) -> CheckedRequest:
-    """`request` is `body`, decoded. What can be refused here costs no load and no eviction."""
+    """Validate and rewrite `request`, the decoded `body`. A refusal here costs no load."""
     api = APIS[path]
     changed = b"null" in body and drop_nulls(request)
     if catalogue.profiles and (use := ProfileUse.named(catalogue, request.get("model"))):
@@ -224,16 +220,16 @@ def job_for(
         request[api.output_limits[0]], changed = spec.max_tokens, True
     changed |= request.pop(VARIANT, None) is not None
     variant = catalogue.resolve_listed(request["model"]) if spec.variants else model
-    job = CheckedRequest(call, mends=mends_for(api, request))
+    checked = CheckedRequest(call, edits=edits_for(api, request))
     if variant and variant != model:
         request[VARIANT], changed = variant, True
-        job.mends.append(renamed(model, variant))
+        checked.edits.append(rename_model(model, variant))
     if changed or tools.changed:
         call.body = msgspec.json.encode(request)
     if tools.origins:
-        job.mends.append(tools.restore_names)
-    job.ignore(ignored + tools.left_out)
-    return job
+        checked.edits.append(tools.restore_names)
+    checked.ignore(ignored + tools.left_out)
+    return checked
 
 
 def placement_header(route: Route) -> str:
@@ -251,13 +247,13 @@ def placement_header(route: Route) -> str:
     return "; ".join(f"{key}={quote(str(value), safe='/,:')}" for key, value in fields.items())
 
 
-async def _stream(
-    stream: Stream, job: CheckedRequest, answer: EngineAnswer, outcome: RequestOutcome, path: str
+async def _relay(
+    stream: Stream, checked: CheckedRequest, answer: EngineAnswer, outcome: RequestOutcome
 ) -> web.StreamResponse:
     previous, sent = b"", answer.head
 
     async def read() -> bytes:
-        """A translation may have nothing to pass on for some of the engine's events."""
+        """The next bytes for the client. An edit may leave nothing of an event, so this loops."""
         nonlocal previous, sent
         while True:
             if outcome.first_token_at is None and b"data:" in sent:
@@ -267,11 +263,11 @@ async def _stream(
             if not (sent := await answer.reply.read()):
                 outcome.code = "ok"
                 return sent
-            if mended := job.mended(sent):
-                return mended
+            if edited := checked.edited(sent):
+                return edited
 
-    def last_words(error: ApiError) -> bytes:
+    def on_error(error: ApiError) -> bytes:
         outcome.code = error.code
-        return error_event(error, path)
+        return error_event(error, stream.request.path)
 
-    return await stream.send(job.mended(answer.head), read, last_words)
+    return await stream.send(checked.edited(answer.head), read, on_error)

@@ -1,4 +1,4 @@
-"""What each model is and how it stands, for /v1/models and Ollama's lists."""
+"""Each model's task, context and state, for /v1/models and Ollama's lists."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ from serve_apps.gateway.profiles import ProfileUse
 ANSWER_S = 3.0
 """Clients list the models before they call one, so a hung controller must not stop them."""
 READING_S = 5.0
-"""How long a question about one model waits for a node to read its files."""
+"""How long a request about one model waits for a node to read its files."""
 FACTS_FRESH_S = 60.0
 
 
@@ -27,7 +27,7 @@ def model_behind(catalogue: Catalogue, asked: object) -> str:
     return catalogue.model_of(use.name) if use else resolve(catalogue, asked)
 
 
-def _as_entry(listed: ListedModel, name: str, model: str) -> ListedModel:
+def _for_variant(listed: ListedModel, name: str, model: str) -> ListedModel:
     return listed.of_entry(None if name == model else name)
 
 
@@ -51,7 +51,7 @@ class Models:
         use, model = ProfileUse.named(catalogue, asked), model_behind(catalogue, asked)
         name = use.name if use else catalogue.resolve_listed(asked) or model
         return json_response(
-            self._json(name, _as_entry(await self.one(model), name, model), catalogue)
+            self._json(name, _for_variant(await self.one(model), name, model), catalogue)
         )
 
     async def loaded(self) -> dict[str, ListedModel]:
@@ -60,28 +60,28 @@ class Models:
 
     async def listed(self) -> dict[str, ListedModel]:
         """Every model, and then every profile."""
-        known = await self._known("listing", False) or {}
+        known = await self._try_ask("listing", False) or {}
         catalogue, unknown = self.catalogue(), ListedModel()
         listed = {
-            name: _as_entry(known.get(model, unknown), name, model)
+            name: _for_variant(known.get(model, unknown), name, model)
             for model, spec in catalogue.models.items()
             for name in (model, *spec.variants)
         }
         return listed | {name: listed[catalogue.model_of(name)] for name in catalogue.profiles}
 
     async def one(self, model: str) -> ListedModel:
-        return await self._known("describe", model, READING_S, wait_s=READING_S) or ListedModel()
+        return await self._try_ask("describe", model, READING_S, wait_s=READING_S) or ListedModel()
 
     async def facts(self, model: str) -> ListedModel:
-        """For checking requests, which seldom have to wait for the controller. Its state is old."""
+        """Like `one`, but cached so that requests seldom wait. Its `state` may be out of date."""
         spec, now = self.catalogue().models[model], time.monotonic()
         kept = self._facts.get(model)
         if kept is None or kept[0] is not spec or now - kept[1] > FACTS_FRESH_S:
             kept = self._facts[model] = (spec, now, await self.one(model))
         return kept[2]
 
-    async def _known(self, method: str, *args: object, wait_s: float = 0.0) -> Any:
-        """None if the controller does not answer."""
+    async def _try_ask(self, method: str, *args: object, wait_s: float = 0.0) -> Any:
+        """Call the controller, and return None if it does not answer in time."""
         try:
             async with asyncio.timeout(ANSWER_S + wait_s):
                 return await self._ask(method, *args)

@@ -1,4 +1,4 @@
-"""A request to a profile: checked before any load, and answered only with valid, whole output."""
+"""Requests to a profile: builds the chat request, and passes on only complete, valid output."""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ import msgspec
 
 from placement.config.catalogue import Catalogue
 from placement.config.catalogue.profiles import validator_of
+from serve_apps.apis import CHAT
 from serve_apps.calls import ApiError, Call
 from serve_apps.engines.lora import VARIANT
+from serve_apps.gateway.errors import invalid
 
-PATH = "/v1/chat/completions"
 LEAST_PIN_DIGITS = 12
 _FREE_KEYS = ("model", "messages", "stream", "stream_options", "user", "metadata")
 
@@ -25,7 +26,7 @@ class ProfileUse:
 
     @classmethod
     def named(cls, catalogue: Catalogue, asked: object) -> "ProfileUse | None":
-        """From `NAME` or `NAME@DIGEST`. None if that is no profile."""
+        """Look up `NAME` or `NAME@DIGEST`. None if that is not a profile."""
         if not isinstance(asked, str) or catalogue.resolve(asked):
             return None
         if name := catalogue.resolve_profile(asked):
@@ -36,7 +37,7 @@ class ProfileUse:
         use = cls(catalogue, name)
         if len(pin) < LEAST_PIN_DIGITS:
             message = f"Pin a profile with at least {LEAST_PIN_DIGITS} digits of its digest."
-            raise ApiError("invalid_request", message, {"param": "model"})
+            invalid("model", message)
         if not use.digest.startswith(pin.lower()):
             message = f"The profile {name} is not the one pinned: its digest is {use.digest}."
             raise ApiError("profile_changed", message, {"param": "model", "digest": use.digest})
@@ -44,14 +45,13 @@ class ProfileUse:
 
     def call(self, path: str, asked: dict[str, Any]) -> Call:
         profile = self._profile
-        if path != PATH:
-            raise ApiError("unsupported", f"The profile {self.name} answers only {PATH}.")
+        if path != CHAT.path:
+            raise ApiError("unsupported", f"The profile {self.name} answers only {CHAT.path}.")
         request = profile.sampling.model_dump(exclude_none=True)
         request["max_tokens"] = profile.max_tokens
         for key, value in asked.items():
             if key not in _FREE_KEYS and value not in (None, request.get(key)):
-                message = f"The profile {self.name} is frozen. Leave out `{key[:80]}`."
-                raise ApiError("invalid_request", message, {"param": key[:80]})
+                invalid(key[:80], f"The profile {self.name} is frozen. Leave out `{key[:80]}`.")
         system = [{"role": "system", "content": profile.system}] if profile.system else []
         user = {"role": "user", "content": self._input(asked.get("messages"))}
         request |= {"model": self._model, "messages": [*system, user]}
@@ -61,10 +61,10 @@ class ProfileUse:
             described = {"name": "output", "strict": True, "schema": profile.json_schema}
             request["response_format"] = {"type": "json_schema", "json_schema": described}
         self.streamed = asked.get("stream") is True
-        return Call(path, self._model, msgspec.json.encode(request), request)
+        return Call.of(path, self._model, request)
 
     def accept(self, body: bytes) -> bytes:
-        """What the client gets: the engine's reply, or the same as a stream of one chunk."""
+        """Validate the engine's reply, and return it whole or as a stream of one chunk."""
         reply = msgspec.json.decode(body)
         choice = reply["choices"][0]
         reason, text = choice["finish_reason"], choice["message"].get("content")
@@ -90,9 +90,9 @@ class ProfileUse:
                 limit = self._profile.max_input_chars
             case _:
                 message = f"The profile {self.name} takes exactly one user message, of text."
-                raise ApiError("invalid_request", message, {"param": "messages"})
+                invalid("messages", message)
         if not text.strip():
-            raise ApiError("invalid_request", "The input is empty.", {"param": "messages"})
+            invalid("messages", "The input is empty.")
         if len(text) > limit:
             message = f"The input has {len(text):,} characters, and {self.name} takes {limit:,}."
             details = {"param": "messages", "input_chars": len(text), "max_input_chars": limit}
@@ -100,7 +100,7 @@ class ProfileUse:
         return text
 
     def _problem(self, text: str | None) -> str | None:
-        """Names the place and the rule, and quotes no value: clients log their errors."""
+        """What is wrong with the output, if anything. It quotes no value: clients log errors."""
         if not text or not text.strip():
             return "it is empty"
         if self._profile.json_schema is None:

@@ -1,4 +1,4 @@
-"""Which instance takes a request: a cached route when there is one, else the controller's word."""
+"""Chooses the instance for a request: from cached routes, or else by asking the controller."""
 
 import asyncio
 import itertools
@@ -18,9 +18,16 @@ from placement.scheduler.events import KeepAliveAsked, WaiterArrived, WaiterLeft
 from serve_apps.calls import ApiError, Call, Waits
 
 RECHECK_S = 10.0
-"""Longer than the controller takes to give up on a lost node."""
-ALONE_S = 3.0
-"""A controller that has taken no report for this long will not answer soon."""
+"""When to ask again for a dropped route: after the controller would have noticed a lost node."""
+CONTROLLER_SILENT_S = 3.0
+"""A controller that has accepted no report for this long is assumed to be down."""
+REMEMBERED_CONVERSATIONS = 20_000
+PREFIX_LENGTH = 512
+"""How much of a plain prompt identifies its conversation, in characters or tokens."""
+MOVE_MARGIN_REQUESTS = 2
+"""A conversation moves, at the cost of a prefill, only if its replica has no free slot and another
+has this many requests fewer."""
+PREAMBLE_ROLES = ("system", "developer")
 
 
 class Router:
@@ -33,11 +40,11 @@ class Router:
         catalogue: Callable[[], Catalogue],
         silent_s: Callable[[], float] = float,
     ) -> None:
-        """`report` sends this node's live figures, which saves the controller asking for them."""
+        """`report` sends this node's fresh memory sample, so the controller need not ask for it."""
         self.in_flight: Counter[str] = Counter()
-        """This gateway's requests, by instance."""
+        """The number of this gateway's requests in flight, by instance."""
         self.others_load: Callable[[Route], int] = lambda _: 0
-        """Other gateways' requests at an instance."""
+        """Gives the number of other gateways' requests in flight at an instance."""
         self._balancer = Balancer(lambda r: self.in_flight[r.instance] + self.others_load(r))
         self._used_at = -math.inf
         self._closed = False
@@ -47,20 +54,20 @@ class Router:
         self._catalogue = catalogue
         self._routes: dict[str, tuple[Route, ...]] = {}
         self._published: dict[str, tuple[Route, ...]] = {}
-        """As the controller last gave them, including those that have since missed a request."""
+        """Routes as the controller last sent them, including those that `drop` has removed."""
         self._silent_s = silent_s
         self._kept_alive: dict[str, tuple[str, float]] = {}
         self._numbers = itertools.count(boot)
         self._waiting: dict[int, tuple[WaiterArrived, asyncio.Future[Grant | Deny]]] = {}
         self._loading_since: dict[int, float] = {}
-        """For each waiter whose model has begun to load."""
+        """When each waiter's model began to load, if it has."""
 
     def cached(self, model: str, min_context: int) -> list[Route]:
         routes = self._routes.get(model, ())
         return [route for route in routes if route.placement.launch.context >= min_context]
 
     def choose(self, routes: Sequence[Route], call: Call) -> Route:
-        """A lone instance's conversations are noted too, if it may gain a replica."""
+        """The balancer sees a single instance's conversations too, if it may gain a replica."""
         self._used_at = time.monotonic()
         spec = self._catalogue().models.get(call.model)
         if len(routes) == 1 and (spec is None or spec.replicas.max == 1):
@@ -79,7 +86,7 @@ class Router:
         key: str = "",
         waits: Waits | None = None,
     ) -> tuple[Route, ...]:
-        """Wait for a ready instance. Raises `ApiError` if the controller will have none.
+        """Ask the controller for a ready instance, and wait. Raises `ApiError` if it refuses.
 
         However it ends, the time is added to `waits`.
         """
@@ -102,9 +109,9 @@ class Router:
         self._waiting[number] = (waiter, future)
         self._send(waiter)
         try:
-            while not (await asyncio.wait([future], timeout=ALONE_S / 3))[0]:
-                # With no controller to say whether a route that missed is sound, try it again.
-                if will_call and self._silent_s() > ALONE_S:
+            while not (await asyncio.wait([future], timeout=CONTROLLER_SILENT_S / 3))[0]:
+                # The controller is down and cannot say whether dropped routes work, so retry them.
+                if will_call and self._silent_s() > CONTROLLER_SILENT_S:
                     self._routes[model] = self._published.get(model, ())
                     if routes := self.cached(model, min_context):
                         self._send(WaiterLeft(waiter=waiter.waiter, model=model))
@@ -128,9 +135,9 @@ class Router:
         return answer.routes
 
     def keep_alive(self, model: str, seconds: float | None, instance: str = "") -> None:
-        """Clients repeat this with every request, so the controller is told only of changes.
+        """Pass Ollama's `keep_alive` to the controller if it changed; clients always repeat it.
 
-        None is a request that did not say. It only calls off an unload that is still to come.
+        `seconds` is None if the request had none. That only cancels a pending `keep_alive: 0`.
         """
         last = self._kept_alive.get(model)
         if seconds is None and last and last[1] == 0:
@@ -147,24 +154,24 @@ class Router:
         return time.monotonic() - self._used_at
 
     def drop(self, model: str, route: Route) -> None:
-        """If other replicas take its requests, nothing else would bring a sound one back."""
+        """Forget a route that missed. If replicas remain, no miss will refresh it, so ask later."""
         known = self._routes[model]
         self._routes[model] = tuple(r for r in known if r.instance != route.instance)
         if 0 < len(self._routes[model]) < len(known):
             asyncio.get_running_loop().call_later(RECHECK_S, self._send, ResendRoutes((model,)))
 
-    def deliver(self, letter: Grant | Deny | PublishRoutes | Loading) -> None:
-        if isinstance(letter, PublishRoutes):
-            self._routes[letter.model] = self._published[letter.model] = letter.routes
-        elif isinstance(letter, Loading):
+    def deliver(self, message: Grant | Deny | PublishRoutes | Loading) -> None:
+        if isinstance(message, PublishRoutes):
+            self._routes[message.model] = self._published[message.model] = message.routes
+        elif isinstance(message, Loading):
             for number, (waiter, _) in self._waiting.items():
-                if waiter.model == letter.model:
-                    self._loading_since.setdefault(number, time.monotonic() - letter.for_s)
-        elif (entry := self._waiting.get(letter.waiter[1])) and not entry[1].done():
-            entry[1].set_result(letter)
+                if waiter.model == message.model:
+                    self._loading_since.setdefault(number, time.monotonic() - message.for_s)
+        elif (entry := self._waiting.get(message.waiter[1])) and not entry[1].done():
+            entry[1].set_result(message)
 
     def introduce(self) -> None:
-        """Tell a new controller what this gateway follows and waits for."""
+        """Ask a new controller for the cached routes again, and resend every waiter."""
         self._kept_alive.clear()
         self._send(ResendRoutes(tuple(self._routes)))
         for waiter, _ in self._waiting.values():
@@ -176,7 +183,7 @@ class Router:
         self._fail_all(lambda: ApiError("controller_unavailable", message, retry_after_s=5))
 
     def close(self) -> None:
-        """Fail every waiter, and all that come."""
+        """Fail every waiter, and every later call to `ask`."""
         self._closed = True
         self._fail_all(self._stopping)
 
@@ -189,26 +196,16 @@ class Router:
                 future.set_exception(error())
 
 
-# JOINED from balancing.py:
-# Choosing among a model's replicas: the least loaded, unless one holds the conversation.
-
-REMEMBERED_CONVERSATIONS = 20_000
-PREFIX_LENGTH = 512
-"""How much of a bare prompt names its conversation, in characters or tokens."""
-WORTH_A_PREFILL = 2
-"""A conversation leaves a replica that has no free slot for one with this many requests fewer."""
-PREAMBLE_ROLES = ("system", "developer")
-
-
 class Balancer:
-    """Remembers where each conversation went, as a digest of its opening.
+    """Picks the least loaded replica, unless another has the conversation in its KV cache.
 
-    For one that it has not seen it ranks the replicas by that digest, as every gateway does.
+    A conversation is identified by a digest of its opening messages. For one that this gateway has
+    not seen, the digest ranks the replicas, so that every gateway makes the same guess.
     """
 
     def __init__(self, load: Callable[[Route], int]) -> None:
         self._load = load
-        self._homes: OrderedDict[bytes, str] = OrderedDict()
+        self._last_instance: OrderedDict[bytes, str] = OrderedDict()
 
     def choose(self, routes: Sequence[Route], call: Call) -> Route:
         opening, continued = _opening(call.request)
@@ -218,18 +215,16 @@ class Balancer:
         key = _digest(msgspec.json.encode((call.model, opening)))
         ranked = sorted(routes, key=lambda route: _digest(key + route.instance.encode()))
         chosen = min(ranked, key=lambda route: loads[route.instance])
-        known = self._homes.pop(key, None)
-        home = next((r for r in routes if r.instance == known), ranked[0])
-        if continued or (home.instance == known and "prompt" in call.request):
-            load = loads[home.instance]
-            if (
-                load < home.placement.launch.slots
-                or load - loads[chosen.instance] < WORTH_A_PREFILL
-            ):
-                chosen = home
-        self._homes[key] = chosen.instance
-        if len(self._homes) > REMEMBERED_CONVERSATIONS:
-            self._homes.popitem(last=False)
+        known = self._last_instance.pop(key, None)
+        previous = next((r for r in routes if r.instance == known), ranked[0])
+        if continued or (previous.instance == known and "prompt" in call.request):
+            load = loads[previous.instance]
+            has_slot = load < previous.placement.launch.slots
+            if has_slot or load - loads[chosen.instance] < MOVE_MARGIN_REQUESTS:
+                chosen = previous
+        self._last_instance[key] = chosen.instance
+        if len(self._last_instance) > REMEMBERED_CONVERSATIONS:
+            self._last_instance.popitem(last=False)
         return chosen
 
 
@@ -239,15 +234,15 @@ def _opening(request: dict[str, Any]) -> tuple[object, bool]:
         return key, True
     if isinstance(prompt := request.get("prompt"), str | list):
         return prompt[:PREFIX_LENGTH], False
-    turns = request.get("messages") or request.get("input")
-    if not isinstance(turns, list):
+    messages = request.get("messages") or request.get("input")
+    if not isinstance(messages, list):
         return None, False
-    for index, turn in enumerate(turns):
-        if not isinstance(turn, dict):
+    for index, message in enumerate(messages):
+        if not isinstance(message, dict):
             break
-        if turn.get("role") not in PREAMBLE_ROLES:
+        if message.get("role") not in PREAMBLE_ROLES:
             preamble = request.get("system") or request.get("instructions")
-            return (preamble, turns[: index + 1]), index + 1 < len(turns)
+            return (preamble, messages[: index + 1]), index + 1 < len(messages)
     return None, False
 
 

@@ -1,34 +1,25 @@
-"""The HTTP server: its routes, who may call each, and its limits."""
+"""The aiohttp server. It wraps each endpoint with the access check, limits and error replies."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from fit.units import format_size
 from serve_apps.calls import ApiError
-from serve_apps.gateway.access import (
-    REQUEST_INFO,
-    Endpoint,
-    Handler,
-    Keys,
-    Permission,
-    RequestInfo,
-    welcome_pages,
-)
+from serve_apps.gateway import access
+from serve_apps.gateway.access import Endpoint, Handler, Keys, Origins, Permission, RequestInfo
 from serve_apps.gateway.errors import error_response, internal_error
-from serve_apps.gateway.requests.bodies import MAX_BODY_BYTES
+from serve_apps.gateway.requests.bodies import MAX_BODY_BYTES, body_too_large
 
 MAX_HEADERS = 128
 MAX_HEADER_BYTES = 8190
 BACKLOG = 2048
 
-Origins = Callable[[], Collection[str]]
 Refused = Callable[[RequestInfo, str, str], None]
-"""Takes the route and the error's code of an inference request that was turned away."""
+"""Called with the path and the error code when an inference request is refused."""
 
-# The server's own messages quote malformed requests, which may hold a prompt.
+# aiohttp's log messages quote malformed requests, which may hold a prompt, so they are dropped.
 silent = logging.Logger("silent", logging.CRITICAL + 1)
 
 
@@ -41,7 +32,7 @@ async def listen(
     refused: Refused | None = None,
 ) -> web.AppRunner:
     app = web.Application(client_max_size=MAX_BODY_BYTES)
-    welcome_pages(app, keys, origins)
+    access.add_cors(app, keys, origins)
     for method, path, need, handler in (*routes, ("*", "/{path:.*}", Permission.USE, _no_route)):
         inference = method == "POST" and not path.startswith("/roost/")
         guarded = _guarded(handler, keys, need, origins, refused if inference else None)
@@ -64,15 +55,14 @@ def _guarded(
     handler: Handler, keys: Keys, need: Permission, origins: Origins, refused: Refused | None
 ) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
-        visit = request[REQUEST_INFO] = RequestInfo()
+        info = request[access.REQUEST_INFO] = RequestInfo()
         try:
-            visit.key = keys.check(request, need, origins())
+            info.key = keys.check(request, need, origins())
             if (request.content_length or 0) > MAX_BODY_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+                raise body_too_large(MAX_BODY_BYTES)
             return await handler(request)
         except web.HTTPRequestEntityTooLarge:
-            message = f"The body is over the limit of {format_size(MAX_BODY_BYTES)}."
-            failure = ApiError("request_too_large", message)
+            failure = body_too_large(MAX_BODY_BYTES)
         except ApiError as error:
             failure = error
         except (web.RequestPayloadError, HttpProcessingError):
@@ -80,8 +70,8 @@ def _guarded(
             failure = ApiError("invalid_request", message)
         except Exception as error:
             failure = internal_error(error)
-        if refused and not visit.recorded:
-            refused(visit, request.path, failure.code)
+        if refused and not info.recorded:
+            refused(info, request.path, failure.code)
         return error_response(failure, request.path)
 
     return handle

@@ -1,8 +1,9 @@
-"""A streamed reply to a client, kept alive while it has nothing to say."""
+"""Relays a stream to a client or another node, and pings a client while it waits."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 
 from aiohttp import web
@@ -12,29 +13,25 @@ from serve_apps.gateway.errors import internal_error
 
 PING_EVERY_S = 25.0
 """Proxies commonly give up on a reply that is silent for 30 or 60 s. The first ping commits the
-reply to status 200, so it comes as late as that allows."""
+reply to status 200, so it is sent as late as possible."""
 PING = b":\n\n"
 """A comment, which every reader of server-sent events skips."""
 HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-"""The last keeps nginx from holding events back."""
+"""`X-Accel-Buffering` stops nginx from buffering events."""
 
 
+@dataclass
 class Stream:
-    def __init__(
-        self,
-        request: web.BaseRequest,
-        content_type: str,
-        headers: Mapping[str, str],
-        write_timeout_s: float,
-    ) -> None:
-        """`headers` may still change until the first byte is sent."""
-        self.begun = False
-        """The status has been sent, so an error can now only be the last event."""
-        self._request = request
-        self._content_type = content_type
-        self._headers = headers
-        self._write_timeout_s = write_timeout_s
-        self._pinging: asyncio.TimerHandle | asyncio.Task[None] | None = None
+    """A client's streamed response, which may begin with pings before the engine has answered."""
+
+    request: web.BaseRequest
+    content_type: str
+    headers: Mapping[str, str]
+    """The caller may add to these until the first byte is sent."""
+    write_timeout_s: float
+    begun: bool = False
+    """The status has been sent, so an error can now only be the last event."""
+    _pinging: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     def keep_alive(self, ping: Callable[[], bytes]) -> None:
         """Send pings until the stream ends or `stop_pings` is called."""
@@ -52,7 +49,7 @@ class Stream:
         self,
         head: bytes,
         read: Callable[[], Awaitable[bytes]],
-        last_words: Callable[[ApiError], bytes],
+        on_error: Callable[[ApiError], bytes],
     ) -> web.StreamResponse:
         """Send `head` and then all that `read` gives, as `relay` does."""
 
@@ -65,7 +62,7 @@ class Stream:
                     self.stop_pings()
 
         response = self._response
-        await relay(self._request, response, head, read_on, last_words, self._write_timeout_s)
+        await relay(self.request, response, head, read_on, on_error, self.write_timeout_s)
         return response
 
     async def end(self, last: bytes) -> web.StreamResponse:
@@ -78,19 +75,15 @@ class Stream:
     @cached_property
     def _response(self) -> web.StreamResponse:
         self.begun = True
-        headers = {"Content-Type": self._content_type, **HEADERS, **self._headers}
+        headers = {"Content-Type": self.content_type, **HEADERS, **self.headers}
         return web.StreamResponse(headers=headers)
 
     async def _ping_forever(self, ping: Callable[[], bytes]) -> None:
         with suppress(ConnectionError):
-            await self._response.prepare(self._request)
+            await self._response.prepare(self.request)
             while True:
                 await self._response.write(ping())
                 await asyncio.sleep(PING_EVERY_S)
-
-
-# JOINED from relay.py:
-# Passing a stream on, to a client or to another node's gateway.
 
 
 async def relay(
@@ -98,12 +91,13 @@ async def relay(
     response: web.StreamResponse,
     head: bytes,
     read: Callable[[], Awaitable[bytes]],
-    last_words: Callable[[ApiError], bytes],
+    on_error: Callable[[ApiError], bytes],
     write_timeout_s: float,
 ) -> None:
-    """Reads on only as the client does, so a slow one holds back its engine and fills no memory.
+    """Write `head`, which may be empty, and then each chunk from `read` until that is empty.
 
-    `head` may be empty. If `read` fails, the stream ends with `last_words`.
+    A chunk is read only once the last is written, so a slow client slows its engine and fills no
+    memory. If `read` raises, the stream ends with what `on_error` returns.
     """
     chunk, last = head, b""
     try:
@@ -115,7 +109,7 @@ async def relay(
                 if not (chunk := await read()):
                     break
             except Exception as error:
-                last = last_words(error if isinstance(error, ApiError) else internal_error(error))
+                last = on_error(error if isinstance(error, ApiError) else internal_error(error))
                 break
         async with asyncio.timeout(write_timeout_s):
             await response.write_eof(last)

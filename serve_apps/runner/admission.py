@@ -1,4 +1,7 @@
-"""How a request takes its place in an engine's KV pool."""
+"""Works out what a request needs from an engine's KV pool, for the node to admit it.
+
+If its prompts or choices might not fit together, they are sent one at a time and then merged.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,75 +10,68 @@ from heapq import nlargest
 import msgspec
 
 from fit.launch import Launch
-from serve_apps.apis import APIS, CHAT, COMPLETIONS, COUNT_TOKENS, TOKENIZE
+from serve_apps.apis import APIS, CHAT, COMPLETIONS, COUNT_TOKENS, TOKENIZE, Json
 from serve_apps.calls import ApiError, Call, choices_asked, inputs_of, read_head
-from serve_apps.runner.continuation import Continuation, Json, can_continue, edit_events, usage
+from serve_apps.runner.continuation import Continuation, can_continue, edit_events, usage
 from serve_apps.runner.engine_handle import EngineHandle
 from serve_apps.runner.engine_request import EngineRequest
 
 TEMPLATE_TOKENS = 256
-"""Allowed for what a chat template adds. A prompt has no more tokens than bytes."""
+"""An allowance for what a chat template adds. The prompt itself has no more tokens than bytes."""
+_DONE = b"data: [DONE]\n\n"
 
 
 @dataclass(slots=True)
-class Terms:
+class PoolNeeds:
     prompt_tokens: int
     """An upper bound."""
     resumable: bool = False
     continuation: Continuation | None = None
     sequences: int = 1
     singles: Iterator[Json] | None = None
-    """Requests to make one by one in its place."""
+    """If set, the requests to send one after another instead of the original."""
 
 
-def terms_for(
-    call: Call, request: Json, size_bytes: int, served: EngineHandle, launch: Launch
-) -> Terms:
-    """`request` and its size are as the engine gets it."""
-    api, engine, output_tokens = APIS[call.path], served.process, call.output_tokens
+def pool_needs(
+    call: Call, request: Json, size_bytes: int, handle: EngineHandle, launch: Launch
+) -> PoolNeeds:
+    """`request` and `size_bytes` describe the request after the engine's adapter changed it."""
+    api, engine, output_tokens = APIS[call.path], handle.process, call.output_tokens
     if api is TOKENIZE or api is COUNT_TOKENS:
-        return Terms(0)
+        return PoolNeeds(0)
     # A few bytes of an image may be many tokens.
-    tokens = max(size_bytes + TEMPLATE_TOKENS, launch.context * served.takes_media)
+    tokens = max(size_bytes + TEMPLATE_TOKENS, launch.context * handle.takes_media)
     if not engine.shared_pool:
-        return Terms(tokens)
+        return PoolNeeds(tokens)
     if not api.output_limits:
         # Inputs that are read in several batches stay in the pool together, one in each slot.
         inputs = inputs_of(api, request) if launch.ubatch < launch.context else []
         if len(inputs) > 1 and _longest_tokens(inputs, request, launch.slots) > launch.pool_tokens:
-            return Terms(tokens, singles=(request | {api.many: [each]} for each in inputs))
-        return Terms(tokens)
+            return PoolNeeds(tokens, singles=(request | {api.many: [each]} for each in inputs))
+        return PoolNeeds(tokens)
     sequences = choices_asked(request) * max(1, len(inputs_of(api, request)))
     if sequences > 1:
         most = sequences * launch.context
         if output_tokens is not None:  # The choices of one prompt share its tokens.
             most = min(most, tokens + output_tokens)
         if sequences <= launch.slots and most <= launch.pool_tokens:
-            return Terms(tokens, sequences=sequences)
-        return Terms(tokens, singles=single_requests(call.path, request))
+            return PoolNeeds(tokens, sequences=sequences)
+        return PoolNeeds(tokens, singles=_single_requests(call.path, request))
     if not request.get("stream"):
-        return Terms(tokens, resumable=True)
+        return PoolNeeds(tokens, resumable=True)
     if engine.continues_answers and can_continue(call.path, request):
-        return Terms(tokens, resumable=True, continuation=Continuation(call, request))
-    return Terms(tokens)
+        return PoolNeeds(tokens, resumable=True, continuation=Continuation(call, request))
+    return PoolNeeds(tokens)
 
 
 def _longest_tokens(inputs: list[object], request: Json, count: int) -> int:
-    """An upper bound on the `count` longest to embed or rank, together."""
+    """An upper bound on the total tokens of the `count` longest inputs to embed or rank."""
     sizes = (len(msgspec.json.encode((request.get("query"), each))) for each in inputs)
     return sum(size + TEMPLATE_TOKENS // 2 for size in nlargest(count, sizes))
 
 
-# JOINED from choices.py:
-# A request for several inputs or choices that might not fit the KV pool together.
-#
-# They are sent to the engine one after another, in the request's one place, and joined again.
-
-_DONE = b"data: [DONE]\n\n"
-
-
-def single_requests(path: str, request: Json) -> Iterator[Json]:
-    """One for each choice of each prompt, in the order of the answer's indexes."""
+def _single_requests(path: str, request: Json) -> Iterator[Json]:
+    """One request for each choice of each prompt, in the order of the answer's indexes."""
     if path not in (CHAT.path, COMPLETIONS.path):
         message = "These prompts or choices may not fit in the context together. Send them singly."
         raise ApiError("invalid_request", message)
@@ -87,14 +83,14 @@ def single_requests(path: str, request: Json) -> Iterator[Json]:
             yield common | prompt | seeded
 
 
-class OneByOne:
-    """`exchange` has been started with the first of `request`'s, and `rest` come after it."""
+class SequentialReply:
+    """Merges several requests' replies. `current` has sent the first, and then sends `rest`."""
 
-    def __init__(self, exchange: EngineRequest, rest: Iterator[Json], request: Json) -> None:
-        self.streamed = exchange.streamed
-        self.content_type = exchange.content_type
-        self.close = exchange.close
-        self._exchange = exchange
+    def __init__(self, current: EngineRequest, rest: Iterator[Json], request: Json) -> None:
+        self.streamed = current.streamed
+        self.content_type = current.content_type
+        self.close = current.close
+        self._current = current
         self._rest = rest
         self._next = next(rest, None)
         self._choices = choices_asked(request)
@@ -106,7 +102,7 @@ class OneByOne:
 
     async def _read_events(self) -> bytes:
         while True:
-            if events := await self._exchange.read():
+            if events := await self._current.read():
                 events = edit_events(events, self._renumbered)
                 if events := events.replace(_DONE, b"") if self._next else events:
                     return events
@@ -115,7 +111,7 @@ class OneByOne:
 
     async def _read_whole(self) -> bytes:
         replies = []
-        while body := await read_head(self._exchange):
+        while body := await read_head(self._current):
             replies.append(self._renumbered(msgspec.json.decode(body)) or {})
             await self._advance()
         if not replies:
@@ -129,11 +125,11 @@ class OneByOne:
         request, self._next = self._next, next(self._rest, None)
         if request is not None:
             self._index += 1
-            await self._exchange.ask_again(msgspec.json.encode(request))
+            await self._current.ask_again(msgspec.json.encode(request))
         return request is not None
 
     def _renumbered(self, reply: Json) -> Json | None:
-        """The usage of all is given once, at the end. A prompt counts once for all its choices."""
+        """Set the reply's index, and give total usage only in the last. Each prompt counts once."""
         self._identity = self._identity or {k: reply[k] for k in ("id", "created") if k in reply}
         reply.pop("timings", None)
         for item in (items := reply[_list_key(reply)]):

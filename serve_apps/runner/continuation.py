@@ -1,18 +1,16 @@
-"""Going on with a streamed answer from where it was set aside.
+"""Resumes a streamed answer that was set aside to make room in the KV pool.
 
-An answer that is not streamed needs none of this: its client has seen nothing, so it starts again.
+The text so far is appended to the prompt. An answer that is not streamed simply starts again.
 """
 
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import msgspec
 
-from serve_apps.apis import CHAT, COMPLETIONS, at, objects
+from serve_apps.apis import CHAT, COMPLETIONS, Json, at, objects
 from serve_apps.calls import Call
 
-Json = dict[str, Any]
 _EVENT = re.compile(rb"^data: ?(\{.*)\r?\n\r?\n", re.MULTILINE)
 _STATEFUL = (
     *("tools", "grammar", "json_schema", "logprobs", "n_probs", "mirostat"),
@@ -35,7 +33,7 @@ def can_continue(path: str, request: Json) -> bool:
 
 
 class Continuation:
-    """Keeps what the client has been sent. Nothing is parsed unless the answer is set aside."""
+    """Records the events sent to the client. They are parsed only if the answer is set aside."""
 
     def __init__(self, call: Call, request: Json) -> None:
         self._call = call
@@ -58,7 +56,8 @@ class Continuation:
 
     async def body(self, count: Callable[[bytes], Awaitable[int | None]]) -> bytes:
         """The request for the rest of the answer. `count` gives the tokens in a body's prompt."""
-        events, original = decode_events(b"".join(self._sent)), msgspec.json.encode(self._request)
+        events = [msgspec.json.decode(data) for data in _EVENT.findall(b"".join(self._sent))]
+        original = msgspec.json.encode(self._request)
         if not events:
             return original
         self._first, rest = events[0], self._with_answer_so_far(events)
@@ -96,12 +95,8 @@ class Continuation:
         return event
 
 
-def decode_events(events: bytes) -> list[Json]:
-    return [msgspec.json.decode(data) for data in _EVENT.findall(events)]
-
-
 def edit_events(events: bytes, edit: Callable[[Json], Json | None]) -> bytes:
-    """Each event as `edit` returns it; None drops it."""
+    """Replace each JSON event with what `edit` returns for it, or drop it if that is None."""
 
     def edited(found: re.Match[bytes]) -> bytes:
         event = edit(msgspec.json.decode(found[1]))

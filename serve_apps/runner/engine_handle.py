@@ -1,4 +1,4 @@
-"""A running engine as the runner sees it: its connections, and its signs of life."""
+"""The runner's state for one engine: its HTTP session, its liveness and its model files."""
 
 import os
 import time
@@ -16,16 +16,15 @@ from serve_apps.addresses import LOOPBACK
 from serve_apps.engines import EngineProcess
 from serve_apps.engines.interface import EngineOrder
 
-# JOINED from file_watch.py:
-# Notices when the files that an engine was started from are changed under it.
-
+KEEP_ALIVE_S = 2.0
+"""Under the 5 s after which the engines close an idle connection."""
 _MODEL_SUFFIXES = frozenset({".gguf", ".jinja", ".json", ".model", ".safetensors", ".txt"})
 """The files of a model's folder that decide its answers."""
 _Stamp = tuple[int, int, int]
 
 
 class FileWatch:
-    """Make it before the engine reads anything, and close it when the engine is gone."""
+    """Notices changes to an engine's files. Create it before the engine starts; close it after."""
 
     def __init__(self, order: EngineOrder | None) -> None:
         self.stamps = {path: _stamp(path) for path in map(str, _inputs(order) if order else ())}
@@ -34,14 +33,13 @@ class FileWatch:
             self._mapped[os.open(path, os.O_PATH)] = self.stamps[str(path)]
 
     def changed(self) -> bool:
-        """A new engine would read other bytes. A file that was only deleted has no successor."""
+        """Whether a restarted engine would read other bytes. A deleted file is not a change."""
         return any(_stamp(path) not in (was, None) for path, was in self.stamps.items())
 
     def overwritten(self) -> bool:
-        """The engine may have computed with other bytes, since it maps its weights.
+        """Whether the weights that the engine has mapped were written to in place.
 
-        The kernel stamps a file before it writes to it, so whatever the engine said before this
-        returns false is sound.
+        The kernel updates a file's mtime before writing, so output read before a False is sound.
         """
         return any(_stamp(descriptor) != was for descriptor, was in self._mapped.items())
 
@@ -77,25 +75,21 @@ def _inputs(order: EngineOrder) -> Iterator[Path]:
         yield from (Path(word) for word in words if os.path.isfile(word))  # noqa: PTH113
 
 
-KEEP_ALIVE_S = 2.0
-"""Under the 5 s after which the engines close an idle connection."""
-
-
 class EngineHandle:
     def __init__(self, process: EngineProcess, files: FileWatch, takes_media: bool) -> None:
         self.process = process
         self.files = files
         self.takes_media = takes_media
         self.state_key = process.state_format and (process.state_format, *files.stamps.items())
-        """What its saved conversations go under."""
+        """The key under which its conversations are saved."""
         self.produced = False
-        """It has sent output since it was last polled."""
+        """The engine has sent output since the last tick."""
         self.counter: float | None = None
         self.polling = False
         self.pause: Pause | None = None
-        """As `frozen_s` last found it."""
+        """Why the engine is paused, as of the last call to `frozen_s`."""
         self.abandoned: list[int] = []
-        """Requests that it may still work on, though they were set aside or lost their clients."""
+        """Cancelled or set-aside requests that the engine may still be working on."""
         connector: Callable[..., aiohttp.BaseConnector] = aiohttp.TCPConnector
         if not process.port:
             connector = partial(aiohttp.UnixConnector, str(process.socket))
@@ -110,9 +104,9 @@ class EngineHandle:
         self._running_at = time.monotonic()
 
     def frozen_s(self, busy: bool) -> float:
-        """How long one of its processes has been suspended, as far as each call has seen.
+        """How long a process of this engine has been suspended. Call it on each tick.
 
-        A busy engine is judged by its progress instead, and may be suspended to share the cores.
+        A busy engine gives 0: it is judged by its progress, and core sharing may suspend it.
         """
         now = time.monotonic()
         if self.process.takes_turns:

@@ -1,4 +1,4 @@
-"""An engine's event stream: cut into whole events, and checked for how it ends."""
+"""Interprets what engines send back: event streams, errors and /v1/responses answers."""
 
 import itertools
 import re
@@ -9,7 +9,7 @@ import msgspec
 from serve_apps.calls import ApiError, Broken
 
 _ENDS = (b"\n\n", b"\r\n\r\n")
-# Generated text cannot match either, because it stands in JSON strings, which hold no line break.
+# Generated text cannot match these two: it is inside JSON strings, which hold no line break.
 _ERROR = re.compile(
     rb'^(?:event: ?(?:error|response\.failed)\r?\ndata:|data:(?= ?\{ ?"error")|error:)(.*)',
     re.MULTILINE,
@@ -20,9 +20,22 @@ _LAST = re.compile(
     rb'|data: ?\{.*"type": ?"(?:(?:transcript\.text|speech\.audio)\.done|image_\w+\.completed)")',
     re.MULTILINE,
 )
+_TOO_LONG = re.compile(r"maximum context length|is too large to process|context_length_exceeded")
+_UNSUPPORTED = re.compile(r"(?:is|are) not supported|does not support|[Uu]nsupported ")
+_MALFORMED = re.compile(
+    r"\[json\.exception\.|Jinja Exception|Failed to (parse (messages|tools)|load image)"
+)
+"""llama.cpp answers 500 to these, though the request is at fault."""
+_PAST_BATCH = re.compile(r"input \((\d+) tokens\) is too large to process.*size: (\d+)")
+"""An input to embed must fit one batch. llama.cpp's advice to raise that size is replaced."""
+_POOL_FULL = "Context size has been exceeded"
+_DATA = re.compile(rb"^(?:event: ?.*\n)?data: ?(\{.*)", re.MULTILINE)
+_IN_CONTENT = ("response.content_part.", "response.output_text.", "response.reasoning_text.")
 
 
 class EventStream:
+    """Cuts server-sent events at their boundaries, and notices an error or the closing event."""
+
     def __init__(self, path: str) -> None:
         self.error: ApiError | None = None
         """The engine's own error event. Nothing from it onwards is passed on."""
@@ -35,7 +48,7 @@ class EventStream:
         return self._latest.endswith(b"\ndata: [DONE]\n\n") or bool(_LAST.search(self._latest))
 
     def feed(self, chunk: bytes) -> bytes:
-        """The events that `chunk` completes, so that an error event can always follow cleanly."""
+        """Return only whole events, so that an error event can always follow cleanly."""
         chunk, self._held = self._held + chunk, b""
         if not chunk.endswith(_ENDS):
             cut = max(chunk.rfind(end) + len(end) if end in chunk else 0 for end in _ENDS)
@@ -48,22 +61,8 @@ class EventStream:
         return chunk
 
 
-# JOINED from refusals.py:
-# Engines' errors, each in its own dialect, under Roost's codes.
-
-_TOO_LONG = re.compile(r"maximum context length|is too large to process|context_length_exceeded")
-_LACKING = re.compile(r"(?:is|are) not supported|does not support|[Uu]nsupported ")
-_MALFORMED = re.compile(
-    r"\[json\.exception\.|Jinja Exception|Failed to (parse (messages|tools)|load image)"
-)
-"""llama.cpp gives status 500 for these faults of the request."""
-_PAST_BATCH = re.compile(r"input \((\d+) tokens\) is too large to process.*size: (\d+)")
-"""An embedder takes an input in one batch, and llama.cpp advises a setting that is Roost's."""
-_POOL_FULL = "Context size has been exceeded"
-
-
 def engine_error(path: str, status: int | None, body: bytes) -> ApiError:
-    """From a reply, or with no status from an event. The engine's message and figures are kept."""
+    """Give an engine's error one of Roost's codes. `status` is None for an error event."""
     error = _innermost(body)
     if status is None:
         status = code if isinstance(code := error.get("code"), int) else 500
@@ -81,7 +80,7 @@ def engine_error(path: str, status: int | None, body: bytes) -> ApiError:
         return ApiError("context_length_exceeded", message, details)
     if status == 404:
         return ApiError("unsupported", f"The engine does not answer {path}: {message}", details)
-    if status == 501 or _LACKING.search(message):
+    if status == 501 or _UNSUPPORTED.search(message):
         return ApiError("unsupported", message, details)
     if status < 500 or _MALFORMED.search(message):
         return ApiError("invalid_request", message, details)
@@ -99,22 +98,18 @@ def _innermost(body: bytes) -> dict[str, Any]:
     return error if isinstance(error, dict) else {"message": error}
 
 
-# JOINED from responses.py:
-# Fills in what llama.cpp leaves out of a /v1/responses answer.
-#
-# It calls an answer complete though a limit cut it off. And it does not number its events, on which
-# the official client's stream helper fails.
-
-_DATA = re.compile(rb"^(?:event: ?.*\n)?data: ?(\{.*)", re.MULTILINE)
-_IN_CONTENT = ("response.content_part.", "response.output_text.", "response.reasoning_text.")
-
-
 class ResponsesFixup:
+    """Fills in what llama.cpp leaves out of a /v1/responses answer.
+
+    llama.cpp calls an answer complete though a limit cut it off. It also does not number its
+    events, which makes the official client's stream helper fail.
+    """
+
     def __init__(self, output_limit: int | None, context: int) -> None:
         self._output_limit = output_limit or context
         self._context = context
         self._sequence = itertools.count()
-        self._places: dict[str, int] = {}
+        self._indexes: dict[str, int] = {}
 
     def whole(self, body: bytes) -> bytes:
         response = _decoded(body)
@@ -133,7 +128,7 @@ class ResponsesFixup:
             if self._mark_cut(event["response"]):
                 event["type"] = "response.incomplete"
         if item := event.get("item_id") or event.get("item", {}).get("id"):
-            event.setdefault("output_index", self._places.setdefault(item, len(self._places)))
+            event.setdefault("output_index", self._indexes.setdefault(item, len(self._indexes)))
         if event["type"].startswith(_IN_CONTENT):
             event.setdefault("content_index", 0)
         return b"event: %s\ndata: %s" % (event["type"].encode(), msgspec.json.encode(event))

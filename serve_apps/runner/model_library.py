@@ -1,4 +1,4 @@
-"""A node's view of the catalogue: which models it can read, and their files."""
+"""Reads and fetches the catalogue's models on this node, and reports them to the scheduler."""
 
 import asyncio
 import contextlib
@@ -43,24 +43,24 @@ class ModelLibrary:
         self.engines = engines
         self._node = node
         self._send = send
-        self._told: dict[str, ModelInspected] = {}
+        self._reported: dict[str, ModelInspected] = {}
         self._reading: set[tuple[str, Engine | None]] = set()
         self._fetchers = ThreadPoolExecutor(FETCHES, "fetch")
-        """Apart from the loop's threads, which every start needs."""
+        """Downloads have their own threads, so that they never delay an engine's start."""
 
     async def survey(self) -> None:
         """Read the models ahead of time, so that no first request waits for a header."""
         for name, spec in islice(self.catalogue.models.items(), SURVEYED_MODELS):
-            told = self._told.get(name)
-            if told and told.revision == revision_of(spec):
-                self._send(told)
+            reported = self._reported.get(name)
+            if reported and reported.revision == revision_of(spec):
+                self._send(reported)
             else:
                 await self.inspect(name)
 
     async def resurvey(self, engines: Collection[Engine]) -> None:
-        """A model that no engine here could run may have one now."""
+        """Read the models again after the node's engines changed, as more may now be runnable."""
         self.engines = engines
-        for name in list(self._told):
+        for name in list(self._reported):
             await self.inspect(name)
 
     async def inspect(self, name: str, fetch_for: Engine | None = None) -> None:
@@ -71,12 +71,12 @@ class ModelLibrary:
         try:
             loop, threads = asyncio.get_running_loop(), self._fetchers if fetch_for else None
             found = await loop.run_in_executor(threads, self._read, name, spec, fetch_for)
-            self._tell(name, spec, found)
+            self._report(name, spec, found)
         finally:
             self._reading.remove((name, fetch_for))
 
     async def objection(self, order: Start) -> str | None:
-        """Why the plan no longer holds for the files here. Checked before anything is evicted."""
+        """Why a start order no longer matches this node's files, if so. Checked before evicting."""
         name = order.placement.model
         spec = self.catalogue.models.get(name)
         if spec is None or revision_of(spec) != order.revision:
@@ -85,19 +85,21 @@ class ModelLibrary:
             return None
         found = await asyncio.to_thread(self._read, name, spec, None)
         if isinstance(found, str):
-            self._tell(name, spec, found)
+            self._report(name, spec, found)
             return found
-        # The fingerprint is that of the first part's copy.
+        # For a split, the order's fingerprint describes only the first node's copy.
         first = order.placement.parts[0].node == self._node
         changed = first and found.fingerprint != order.fingerprint
         if changed or order.placement.launch.engine not in found.on_disk:
-            self._tell(name, spec, found)
+            self._report(name, spec, found)
             return "its files changed"
         return None
 
     async def files(self, placement: Placement) -> ModelFiles:
         spec = self._spec(placement.model)
-        return await asyncio.to_thread(store.fetch, spec, placement.launch.engine, self._ask)
+        return await asyncio.to_thread(
+            store.fetch, spec, placement.launch.engine, self._read_config
+        )
 
     async def order(
         self, instance: str, placement: Placement, wiring: Wiring | None
@@ -112,7 +114,7 @@ class ModelLibrary:
         )
         watch = await asyncio.to_thread(FileWatch, order)
         try:
-            if spec.sha256:  # A change between its check and the watch would otherwise pass.
+            if spec.sha256:  # Verify again, in case the file changed before it was watched.
                 await self.files(placement)
         except BaseException:
             watch.close()
@@ -125,21 +127,21 @@ class ModelLibrary:
         return spec
 
     @property
-    def _ask(self) -> ConfigReader:
+    def _read_config(self) -> ConfigReader:
         return config_reader(self.catalogue.engines)
 
-    def _tell(self, name: str, spec: ModelSpec, result: Inspection | str) -> None:
-        told = ModelInspected(
+    def _report(self, name: str, spec: ModelSpec, result: Inspection | str) -> None:
+        reported = ModelInspected(
             node=self._node, model=name, revision=revision_of(spec), result=result
         )
-        self._told[name] = told
-        self._send(told)
+        self._reported[name] = reported
+        self._send(reported)
 
     def _read(self, name: str, spec: ModelSpec, fetch_for: Engine | None) -> Inspection | str:
         try:
             if fetch_for:
-                store.fetch(spec, fetch_for, self._ask)
-            inspection = store.inspect(spec, self._ask)
+                store.fetch(spec, fetch_for, self._read_config)
+            inspection = store.inspect(spec, self._read_config)
         except RoostError as error:
             return f"{name}: {error}"
         except Exception as error:  # One model's files must not stop the node's orders.

@@ -1,4 +1,4 @@
-"""Drives the node's machine: gives it a clock and samples, and carries out its commands."""
+"""The shell of the node state machine: feeds it time, samples and orders; runs its commands."""
 
 import asyncio
 import time
@@ -35,6 +35,7 @@ from serve_apps.runner.split_network import SplitNetwork, needs_files, permitted
 from serve_apps.tasks import Tasks
 
 REDISCOVER_S = 10.0
+SAMPLE_TIMEOUT_S = 5.0
 
 
 class NodeRunner:
@@ -58,20 +59,20 @@ class NodeRunner:
         self._conversations = Conversations(log_dir, catalogue.policy.saved_conversations)
         self._library = ModelLibrary(name, catalogue, engines, send)
         self.node = Node(name, time.time_ns(), engines, catalogue.policy, self._sampler.latest)
-        self._served: dict[str, EngineHandle] = {}
-        self._unwanted: set[str] = set()
-        """Instances that were to be killed before their process came to be."""
+        self._handles: dict[str, EngineHandle] = {}
+        self._kill_on_spawn: set[str] = set()
+        """Instances whose kill command came before their process had been spawned."""
         self._busy: list[EngineHandle] = []
         self._orders: asyncio.Queue[orders.Order] = asyncio.Queue()
         self._sampling = asyncio.Lock()
         self._early_tick = False
         self._tasks = Tasks()
-        self._traffic = RequestTracker(self.node, self._served, self._step, self._tasks)
+        self._requests = RequestTracker(self.node, self._handles, self._step, self._tasks)
 
     async def start(self) -> None:
         await self.introduce()
-        self._tasks.keep("the loop that takes orders", self._obey)
-        self._tasks.keep("the node's clock", self._beat)
+        self._tasks.keep("the loop that takes orders", self._take_orders)
+        self._tasks.keep("the node's clock", self._tick_forever)
         self._tasks.keep("the search for engines", self._rediscover)
 
     @property
@@ -82,17 +83,17 @@ class NodeRunner:
         await self._tasks.cancel()
         await self._host.close()
         self._conversations.close()
-        for served in self._served.values():
-            await served.session.close()
+        for handle in self._handles.values():
+            await handle.session.close()
 
     async def introduce(self) -> None:
-        """Tell a controller that knows nothing of this node all that it needs."""
+        """Send a new controller this node's report, and what it has read of each model."""
         await self.report()
         self._tasks.spawn(self._library.survey())
 
     async def report(self) -> None:
         """Take a live sample, and send it with the state of every instance."""
-        await self._sampled(on.NodeTicked)
+        await self._sample_and_step(on.NodeTicked)
 
     def tell(self) -> None:
         """Send the state of every instance, with the latest sample."""
@@ -111,7 +112,7 @@ class NodeRunner:
         self._tasks.spawn(self._library.survey())
 
     async def open(self, route: Route, call: Call) -> Reply:
-        return await self._traffic.open(route, call)
+        return await self._requests.open(route, call)
 
     async def _answer(self, question: Question) -> None:
         value: object
@@ -125,33 +126,33 @@ class NodeRunner:
     def _step(self, event: on.NodeEvent) -> None:
         commands = self.node.step(time.monotonic(), event)
         self._share_cores()
-        # In mid-swap a report tells the controller nothing that it waits for, and slows the swap.
+        # Skip reports between a park and a wake: they slow the swap, and nothing waits for them.
         mid_swap = isinstance(event, (on.OrderReceived, on.EngineParked)) and any(
             isinstance(command, (do.ParkEngine, do.WakeEngine)) for command in commands
         )
         for command in commands:
             if not isinstance(command, do.SendReport):
-                self._do(command)
+                self._perform(command)
             elif not mid_swap:
                 self._send(NodeReported(report=command.report))
 
-    async def _sampled(self, event: Callable[..., on.NodeEvent]) -> None:
-        """Step with an event and a later sample."""
+    async def _sample_and_step(self, event: Callable[..., on.NodeEvent]) -> None:
+        """Take a fresh memory sample, and step the state machine with `event(sample=...)`."""
         async with self._sampling:
-            groups = {instance: served.process.pid for instance, served in self._served.items()}
+            groups = {instance: handle.process.pid for instance, handle in self._handles.items()}
             saved_bytes = self._conversations.ram_bytes
             sample = await self._sampler.sample(groups)
             if saved_bytes and sample.ram.free_bytes is not None:
-                # Saved conversations give way to any claim, so their RAM counts as free.
+                # Saved conversations move to disk when a claim needs their RAM, so it is free.
                 free_bytes = sample.ram.free_bytes + min(saved_bytes, self._conversations.ram_bytes)
                 sample = replace(sample, ram=replace(sample.ram, free_bytes=free_bytes))
             self._step(event(sample=sample))
 
-    def _do(self, command: do.NodeCommand) -> None:
+    def _perform(self, command: do.NodeCommand) -> None:
         spawn = self._tasks.spawn
         match command:
             case _ if isinstance(command, do.RequestCommand):
-                self._traffic.obey(command)
+                self._requests.perform(command)
             case do.TickSoon() if not self._early_tick:
                 self._early_tick = True
                 spawn(self._tick_after(command.delay_s))
@@ -162,48 +163,45 @@ class NodeRunner:
             case do.StartEngine():
                 spawn(self._run_engine(command))
             case do.ParkEngine():
-                process = self._served[command.instance].process
+                process = self._handles[command.instance].process
                 park = process.drop_weights if command.drops_weights else process.park
-                spawn(self._change(command.instance, park, on.EngineParked))
+                spawn(self._transition(command.instance, park, on.EngineParked))
             case do.WakeEngine():
-                wake = self._served[command.instance].process.wake
-                spawn(self._change(command.instance, wake, on.EngineReadied))
-            case do.KillEngine() if command.save and command.instance in self._served:
-                served, room_bytes = (
-                    self._served[command.instance],
-                    self.node.memory.unclaimed_ram_bytes(),
-                )
-                spawn(
-                    self._conversations.save_and_stop(served.process, served.state_key, room_bytes)
-                )
-            case do.KillEngine() if command.instance in self._served:
-                self._served[command.instance].process.kill()
+                wake = self._handles[command.instance].process.wake
+                spawn(self._transition(command.instance, wake, on.EngineReadied))
+            case do.KillEngine() if command.save and command.instance in self._handles:
+                handle = self._handles[command.instance]
+                save = self._conversations.save_and_stop
+                room_bytes = self.node.memory.unclaimed_ram_bytes()
+                spawn(save(handle.process, handle.state_key, room_bytes))
+            case do.KillEngine() if command.instance in self._handles:
+                self._handles[command.instance].process.kill()
             case do.KillEngine():
-                self._unwanted.add(command.instance)
+                self._kill_on_spawn.add(command.instance)
 
     def _share_cores(self) -> None:
         instances = self.node.instances.values()
-        busy = [self._served[instance.id] for instance in instances if instance.requests.running]
+        busy = [self._handles[instance.id] for instance in instances if instance.requests.running]
         if busy != self._busy:
             self._busy = busy
-            self._host.share_cores([served.process for served in busy])
+            self._host.share_cores([handle.process for handle in busy])
 
-    async def _obey(self) -> None:
+    async def _take_orders(self) -> None:
         while True:
             order = await self._orders.get()
             objection = None
             if isinstance(order.action, orders.Start):
                 objection = await self._library.objection(order.action)
-            await self._sampled(partial(on.OrderReceived, order=order, objection=objection))
+            await self._sample_and_step(partial(on.OrderReceived, order=order, objection=objection))
 
-    async def _beat(self) -> None:
+    async def _tick_forever(self) -> None:
         while True:
             due = time.monotonic() + self.node.tick_s
             await asyncio.sleep(self.node.tick_s)
-            # An engine is not to blame for a time in which this process did not listen.
+            # If this process was itself paused, that time must not count as an engine's stall.
             overslept = time.monotonic() - due > self.node.policy.stall_timeout / 4
-            for instance, served in self._served.items():
-                self._traffic.watch(instance, served in self._busy, overslept)
+            for instance, handle in self._handles.items():
+                self._requests.check_engine(instance, handle in self._busy, overslept)
             self._host.revive_guard()
             self._tasks.spawn(self._yield_ram())
             self._tasks.spawn(self.report())
@@ -215,7 +213,7 @@ class NodeRunner:
         )
 
     async def _rediscover(self) -> None:
-        """Take up an engine that was built or installed while Roost runs."""
+        """Notice engines that are built or installed while Roost runs."""
         while True:
             await asyncio.sleep(REDISCOVER_S)
             if (engines := await asyncio.to_thread(self._discover)) != self.node.engines:
@@ -226,9 +224,9 @@ class NodeRunner:
         if self._conversations.ram_bytes:
             await self._conversations.yield_ram(self.node.memory.unclaimed_ram_bytes())
 
-    async def _load(self, served: EngineHandle) -> None:
-        await served.process.loaded()
-        await self._conversations.restore(served.process, served.state_key)
+    async def _load(self, handle: EngineHandle) -> None:
+        await handle.process.loaded()
+        await self._conversations.restore(handle.process, handle.state_key)
 
     async def _tick_after(self, delay_s: float) -> None:
         await asyncio.sleep(delay_s)
@@ -236,40 +234,38 @@ class NodeRunner:
         await self.report()
 
     async def _prefetch(self, placement: Placement) -> None:
-        """Only into RAM that no instance has claimed, since its victims are still answering."""
+        """Read a model into the page cache, using only unclaimed RAM: its victims still run."""
         room_bytes = self.node.memory.room(self.node.memory.sample.ram) or 0
         read_ahead(await self._library.files(placement), max(room_bytes, 0))
 
     async def _run_engine(self, start: do.StartEngine) -> None:
-        """An engine's whole life. However it ends, the machine hears that it has exited."""
+        """Start an engine and wait for its exit. However that goes, `EngineExited` is stepped."""
         failure = Failure(cause=Cause.CRASHED, message="its start raised an error; see Roost's log")
         instance, placement = start.instance, start.placement
-        served = wiring = files = None
+        handle = wiring = files = None
         try:
             if self._network and placement.parts[1:]:
                 wiring = self._network.wiring(self.node.name, placement, start.peers)
             order, files = await self._library.order(instance, placement, wiring)
             await self._yield_ram()
             process = await self._host.start(order)
-            served = self._served[instance] = EngineHandle(
-                process, files, bool(order.spec.projector)
-            )
+            handle = EngineHandle(process, files, bool(order.spec.projector))
+            self._handles[instance] = handle
             self._step(
                 on.EngineSpawned(
                     instance=instance,
                     pid=process.pid,
                     concurrency=process.concurrency,
                     shared_pool=process.shared_pool,
-                    saves=bool(served.state_key and self._conversations.budget_bytes),
+                    saves=bool(handle.state_key and self._conversations.budget_bytes),
                     sha256=order.files.sha256 if isinstance(order, EngineOrder) else None,
                     address=process.address,
                 )
             )
-            if instance in self._unwanted:
+            if instance in self._kill_on_spawn:
                 process.kill()
-            self._tasks.spawn(
-                self._change(instance, partial(self._load, served), partial(_loaded, process))
-            )
+            load, loaded = partial(self._load, handle), partial(_loaded, process)
+            self._tasks.spawn(self._transition(instance, load, loaded))
             failure = await process.exited()
         except EngineFailed as error:
             failure = error.failure
@@ -280,15 +276,17 @@ class NodeRunner:
             failure = Failure(cause=Cause.CRASHED, message=f"Roost is stopping on {self.node.name}")
             raise
         finally:
-            await self._sampled(partial(on.EngineExited, instance=instance, failure=failure))
-            self._unwanted.discard(instance)
+            await self._sample_and_step(
+                partial(on.EngineExited, instance=instance, failure=failure)
+            )
+            self._kill_on_spawn.discard(instance)
             if files:
                 files.close()
-            if served:
-                del self._served[instance]
-                await served.session.close()
+            if handle:
+                del self._handles[instance]
+                await handle.session.close()
 
-    async def _change(
+    async def _transition(
         self, instance: str, work: Callable[[], Awaitable[None]], done: Callable[..., on.NodeEvent]
     ) -> None:
         try:
@@ -296,21 +294,18 @@ class NodeRunner:
         except EngineFailed as error:
             self._step(on.EngineFaulted(instance=instance, failure=error.failure))
         else:
-            await self._sampled(partial(done, instance=instance))
+            await self._sample_and_step(partial(done, instance=instance))
 
 
 def _loaded(process: EngineProcess, instance: str, sample: Sample) -> on.EngineReadied:
     return on.EngineReadied(instance=instance, sample=sample, measurable=process.measurable)
 
 
-# JOINED from sampling.py:
-# Samples taken off the event loop, so that a driver that hangs stops no deadline.
-
-PATIENCE_S = 5.0
-
-
 class Sampler:
-    """Has a thread of its own, since downloads can fill a shared pool. One call at a time."""
+    """Samples memory in a thread, so that a hung GPU driver does not block the event loop.
+
+    The thread is its own, since downloads can fill a shared pool. Call `sample` one at a time.
+    """
 
     def __init__(self, prober: Prober) -> None:
         self.latest = prober.sample({})
@@ -319,11 +314,11 @@ class Sampler:
         self._overdue: asyncio.Future[Sample] | None = None
 
     async def sample(self, groups: Mapping[str, int]) -> Sample:
-        """While the probes do not answer, all free memory is unknown."""
+        """If the probes hang, return the last sample with all free memory marked unknown."""
         if self._overdue is None or self._overdue.done():
             loop = asyncio.get_running_loop()
             pending = loop.run_in_executor(self._thread, self._prober.sample, groups)
-            await asyncio.wait([pending], timeout=PATIENCE_S)
+            await asyncio.wait([pending], timeout=SAMPLE_TIMEOUT_S)
             if pending.done():
                 self.latest = pending.result()
                 return self.latest

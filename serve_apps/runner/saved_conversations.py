@@ -1,7 +1,7 @@
-"""Conversations' KV state, kept from one run of an engine to the next.
+"""Saves an engine's KV slots when it stops, and restores them when it starts again.
 
-Each is in a file that has no name, in RAM or on a disk. Only this user can reach it, and only
-through this process, so it ends with the process however that ends.
+Each slot goes to an unnamed file, in RAM or on disk. Only this user can reach it, and only through
+this process, so it disappears when the process ends for any reason.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from fit.units import MiB
 from serve_apps.engines.interface import EngineProcess, Scales
 
 LEAST_TOKENS = 128
-"""A shorter conversation is read again about as fast as it is saved and restored."""
+"""A shorter conversation is prefilled about as fast as it is saved and restored."""
 MOST_FILES = 256
 _SLOWEST_BYTES_S = 100 * MiB
 
@@ -31,10 +31,10 @@ class _Saved:
 
 
 class Conversations:
-    """A `key` stands for all that a state depends on: the weights, the KV type and the build."""
+    """A `key` identifies everything that KV state depends on: weights, KV type and build."""
 
     def __init__(self, folder: Path, budget_bytes: int) -> None:
-        """`folder` chooses the disk."""
+        """Files that go to disk are made on the file system of `folder`."""
         self.budget_bytes = budget_bytes
         self._folder = folder
         self._saved: dict[tuple[Hashable, int], _Saved] = {}
@@ -50,7 +50,7 @@ class Conversations:
         return sum(saved.size_bytes for saved in self._saved.values())
 
     async def save_and_stop(self, engine: EngineProcess, key: Hashable, room_bytes: int) -> None:
-        """`room_bytes` is the RAM that no instance has claimed. Half of it may be used."""
+        """Save the slots, then kill the engine. Half of `room_bytes`, unclaimed RAM, is usable."""
         try:
             for slot, size_bytes in (await engine.used_slots(LEAST_TOKENS)).items():
                 self._drop((key, slot))
@@ -64,12 +64,12 @@ class Conversations:
                     else:
                         file.close()
         except OSError:
-            pass  # What is not saved is only read again.
+            pass  # A conversation that is not saved just costs a prefill.
         finally:
             engine.kill()
 
     async def restore(self, engine: EngineProcess, key: Hashable) -> None:
-        """The latest first, since the pool may be smaller now. They stay here, in case it dies."""
+        """Restore the newest first, as the pool may have shrunk. Copies stay in case of a crash."""
         for name in reversed([name for name in self._saved if name[0] == key]):
             if (saved := self._saved.get(name)) and name[1] < engine.concurrency:
                 with os.fdopen(os.dup(saved.file.fileno()), "rb") as file:
@@ -121,7 +121,7 @@ class Conversations:
         return fits()
 
     def _disk_takes(self, size_bytes: int) -> bool:
-        """Half of the room on the disk is left to others."""
+        """Whether this fits on disk while leaving half of the available space to others."""
         ours = self._total_bytes - self.ram_bytes
         return ours + 2 * size_bytes <= shutil.disk_usage(self._folder).free
 

@@ -1,4 +1,4 @@
-"""This node's place among the others, for instances that are split across nodes."""
+"""Addresses and trust for instances that are split across nodes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from serve_apps.engines.interface import Wiring
 class SplitNetwork:
     host: str
     addresses: Mapping[str, Address]
-    """Of the other nodes, as the controller last told them."""
+    """The other nodes' addresses, as the controller last sent them."""
 
     def within(self, trusted_network: str) -> bool:
         try:
@@ -38,14 +38,15 @@ def permitted(
     network: SplitNetwork | None,
     trusted_network: str | None,
 ) -> dict[Engine, Capabilities]:
-    """Neither engine authenticates a split's traffic, so a node elsewhere takes part in none."""
+    """Turn `multi_node` off outside `trusted_network`: a split's traffic is not authenticated."""
     trusted = bool(network and trusted_network and network.within(trusted_network))
     return {
-        engine: replace(abilities, multi_node=abilities.multi_node and trusted)
-        for engine, abilities in engines.items()
+        engine: replace(capabilities, multi_node=capabilities.multi_node and trusted)
+        for engine, capabilities in engines.items()
     }
 
 
 def needs_files(node: str, placement: Placement) -> bool:
-    """A later part that only lends its devices gets its weights from the first."""
+    """Whether `node` needs the model's files. An RPC worker gets its weights from the first
+    part."""
     return placement.parts[0].node == node or DESCRIPTIONS[placement.launch.engine].ranks

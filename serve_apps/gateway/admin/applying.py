@@ -1,4 +1,4 @@
-"""The routes that change the catalogue of a running Roost, once the nodes have checked it."""
+"""The handlers of `roost apply`, which replace the catalogue once the nodes have checked it."""
 
 import asyncio
 from contextlib import suppress
@@ -19,7 +19,7 @@ from serve_apps.gateway.errors import json_response
 from serve_apps.gateway.requests.bodies import decode_object
 
 ARRIVAL_S = 10.0
-"""How long an answer waits for this gateway to get the catalogue that it has applied."""
+"""How long a reply waits for the new catalogue to reach this gateway from the controller."""
 
 
 class Applying:
@@ -44,15 +44,15 @@ class Applying:
         return await self._replace(catalogue, dry_run, force)
 
     async def undo(self, _: web.Request, dry_run: bool = False) -> web.Response:
-        """Not checked: it was in use, and a way back must work when things are broken."""
+        """The previous catalogue is not checked, since undo must work when things are broken."""
         if (previous := await self._ask("previous")) is None:
             raise ApiError("invalid_request", "No earlier catalogue has been replaced.")
         return await self._replace(previous, dry_run, force=True)
 
     def _folder(self, request: web.Request) -> Path:
-        """Where relative paths lead: from the sender's file only if this machine has that file.
+        """The base for relative paths: the folder of the client's file, if this machine has it.
 
-        An address cannot tell, since a tunnel makes any machine look local.
+        That is decided by the file's digest, since a tunnel makes any client's address look local.
         """
         file, digest = Path(request.query.get("file", "")), request.query.get("sha256")
         here = digest and file.is_absolute() and file_digest(file) == digest
@@ -63,7 +63,7 @@ class Applying:
             raise ApiError("invalid_request", objection.message, {"problems": objection.problems})
         if not dry_run:
             before, changed = self._catalogue(), await self._ask("apply", catalogue)
-            # The caller's next request may name a new model, and the news comes by another way.
+            # The caller's next request may name a new model, so wait until this gateway knows it.
             with suppress(TimeoutError):
                 async with asyncio.timeout(ARRIVAL_S):
                     while self._catalogue() is before:  # noqa: ASYNC110

@@ -1,6 +1,6 @@
-"""Named keys at a gateway: the routes that manage them, and its own copy of the list.
+"""Named keys at a gateway: the handlers of `roost keys`, and the gateway's copy of the list.
 
-The copy is in memory, so keys are checked as before while the controller or the head is away.
+The copy is in memory, so keys are still checked while the controller or the head is down.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from placement.storage.named_keys import KeyUse, add_up, digest, new_key
 from serve_apps.calls import ApiError
 from serve_apps.gateway.access import Keys
 from serve_apps.gateway.admin.operations import Operations, small_body
-from serve_apps.gateway.errors import json_response
+from serve_apps.gateway.errors import invalid, json_response
 from serve_apps.observability.recorder import Recorder, RequestRecord
 from serve_apps.ray.controller_client import RETRY_S, SILENCE_S
 
@@ -29,7 +29,7 @@ class KeyCopy:
         recorder.sinks.append(self._count)
 
     async def update(self) -> None:
-        """Send the use so far, and take the controller's next list. The first call is quick."""
+        """Send the keys' usage, then wait for the next list. The first call returns at once."""
         while True:
             try:
                 async with asyncio.timeout(SILENCE_S):
@@ -39,7 +39,7 @@ class KeyCopy:
                 await asyncio.sleep(RETRY_S)
             else:
                 self._number, names = listed
-                # A gateway that has required named keys does not open if their file is deleted.
+                # Once named keys are required they stay required, even if their file is deleted.
                 if names is not None or self._keys.named is not None:
                     self._keys.named = names or {}
                 return
@@ -60,12 +60,12 @@ class KeyCopy:
 
     def _count(self, batch: list[RequestRecord]) -> None:
         now = time.time()
-        for served in batch:
-            if served.key:
-                use = KeyUse(requests=1, failed=int(served.failed), last_used_at=now)
-                if served.first_byte_s is not None:
-                    use.input_tokens, use.output_tokens = served.input_tokens, served.output_tokens
-                add_up(self._unsent, {served.key: use})
+        for record in batch:
+            if record.key:
+                use = KeyUse(requests=1, failed=int(record.failed), last_used_at=now)
+                if record.first_byte_s is not None:
+                    use.input_tokens, use.output_tokens = record.input_tokens, record.output_tokens
+                add_up(self._unsent, {record.key: use})
 
 
 async def list_keys(operations: Operations, _: web.Request) -> web.Response:
@@ -94,5 +94,5 @@ async def _manage(operations: Operations, *args: str) -> dict[str, Any]:
 
 async def _name(request: web.Request) -> str:
     if not isinstance(name := (await small_body(request)).get("name"), str):
-        raise ApiError("invalid_request", "`name` must be the key's name.", {"param": "name"})
+        invalid("name", "`name` must be the key's name.")
     return name

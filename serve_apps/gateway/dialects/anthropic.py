@@ -1,11 +1,11 @@
-"""The parts of an Anthropic request that engines drop without a word: made text, or refused."""
+"""Anthropic content that engines would silently drop is converted to text here, or refused."""
 
 from typing import Any
 
 import msgspec
 
 from serve_apps.apis import at, objects
-from serve_apps.gateway.requests.fields import refuse
+from serve_apps.gateway.errors import refuse
 
 Block = dict[str, Any]
 KNOWN_BLOCKS = (
@@ -16,7 +16,7 @@ FAILED = "Error: "
 
 
 def plain_blocks(request: dict[str, Any]) -> bool:
-    """Changes `request` in place, and returns whether it did."""
+    """Convert the request's blocks and tool examples in place. True if anything changed."""
     changed = False
     for message in objects(request["messages"]):
         if (given := objects(message.get("content"))) != (plain := list(map(_plain, given))):

@@ -1,4 +1,4 @@
-"""Request bodies, read within fixed limits."""
+"""Reading and decoding request bodies, within limits on their size, depth and total memory."""
 
 import asyncio
 import re
@@ -16,62 +16,36 @@ from placement.config.catalogue import Catalogue
 from serve_apps.apis import APIS
 from serve_apps.calls import ApiError, form_boundary
 
-# JOINED from forms.py:
-# Requests that upload a file as `multipart/form-data`. They are relayed unchanged.
-
-MAX_PARTS = 256
-_NAME = re.compile(rb'^content-disposition:.*?; *name="?(model|stream)"?(?:;|\r?$)', re.I | re.M)
-_HEAD_BYTES = 2048
-_VALUE_BYTES = 2048
-
-
-def decode_form(body: bytes) -> dict[str, Any]:
-    """The two fields that Roost needs. A file of many megabytes is skipped, and never copied."""
-    delimiter = b"\r\n--" + form_boundary(body).encode()
-    fields: dict[str, Any] = {}
-    start = len(delimiter) - 2
-    for _ in range(MAX_PARTS + 1):
-        if body.startswith(b"--", start):
-            return fields | {"stream": fields.get("stream", "").lower() == "true"}
-        if (end := body.find(delimiter, start)) < 0:
-            raise ApiError(
-                "invalid_request", "The form is cut short: its last boundary is missing."
-            )
-        head, _, value = body[start : min(end, start + _HEAD_BYTES + _VALUE_BYTES)].partition(
-            b"\r\n\r\n"
-        )
-        if name := _NAME.search(head):
-            fields[name[1].decode().lower()] = value.decode(errors="replace")
-        start = end + len(delimiter)
-    raise ApiError("request_too_large", f"The form has more than the limit of {MAX_PARTS} parts.")
-
-
 MAX_BODY_BYTES = 32 * MiB
 COPIES = 3
-"""A request is held as it came, decoded, and as its engine needs it."""
+"""A body is in memory three times: as received, decoded, and encoded for its engine."""
 VALUE_BYTES = 64
-"""What each value takes once decoded, beyond its text. Commas and brackets in text count too."""
+"""A decoded JSON value's overhead. Values are counted by `,`, `[` and `{`, even within strings."""
 KEY_MARGIN = 0.25
-"""Of all that one key's requests hold, the share that they must leave free for other keys."""
+"""One key's requests must leave this fraction of their own size free for other keys."""
 MAX_DEPTH = 128
-"""Engines walk a request recursively, so a deeper one could end them."""
+"""Engines walk a request recursively, so a deeper one could crash them."""
 MAX_CONTAINERS = 1_000_000
-"""Decoded, each takes thirty times its bytes. Brackets in text count too."""
+"""A decoded array or object takes thirty times its bytes. Brackets within strings count too."""
+MAX_PARTS = 256
+_PART_PREFIX_BYTES = 4096
+"""How much of each part of a form is examined: enough for its headers and a short value."""
+_NAME = re.compile(rb'^content-disposition:.*?; *name="?(model|stream)"?(?:;|\r?$)', re.I | re.M)
 _TOO_DEEP = f"The body is nested deeper than the limit of {MAX_DEPTH} levels."
 
 
 class Bodies:
-    """Reads one server's requests, and keeps those that it holds within `max_queue_memory`."""
+    """Reads a server's request bodies, and keeps their total memory within `max_queue_memory`."""
 
     def __init__(self, catalogue: Callable[[], Catalogue], max_bytes: int = MAX_BODY_BYTES) -> None:
-        self.held_bytes = 0
+        self._held_bytes = 0
         self._by_key: Counter[str] = Counter()
         self._catalogue = catalogue
         self._max_bytes = max_bytes
 
     @asynccontextmanager
     async def read(self, request: web.BaseRequest, key: str = "") -> AsyncIterator[bytes]:
-        """The body, which counts from its first byte until the block ends. `key` is a name."""
+        """Yield the body, and count its memory against the named `key` until the block ends."""
         policy, content = self._catalogue().policy, request.content
         chunks: list[bytes] = []
         size = own = 0
@@ -80,29 +54,34 @@ class Bodies:
             while not content.at_eof():
                 chunks.append(content.read_nowait() or await _more(request, policy.stall_timeout))
                 if (size := size + len(chunks[-1])) > self._max_bytes:
-                    message = f"The body is over the limit of {format_size(self._max_bytes)}."
-                    raise ApiError("request_too_large", message)
+                    raise body_too_large(self._max_bytes)
                 more = COPIES * len(chunks[-1]) + VALUE_BYTES * sum(map(chunks[-1].count, b",[{"))
                 self._require_room(key, own, more)
-                self.held_bytes, own = self.held_bytes + more, own + more
+                self._held_bytes, own = self._held_bytes + more, own + more
                 self._by_key[key] += more
             body = b"".join(chunks)
             chunks.clear()
             yield body
         finally:
-            self.held_bytes -= own
+            self._held_bytes -= own
             self._by_key[key] -= own
 
     def _require_room(self, key: str, own: int, more: int) -> None:
-        """A request must leave as much free as it takes, so large ones never shut out small ones.
+        """Raise `queue_full` unless a request that holds `own` bytes may take `more`.
 
-        One that is large for the limit needs only that the others hold little.
+        It must leave as much free as it takes, so that large requests never shut out small ones.
+        One that is too large for that rule is still accepted while the others hold little.
         """
-        limit, others = self._catalogue().policy.max_queue_memory, self.held_bytes - own
+        limit, others = self._catalogue().policy.max_queue_memory, self._held_bytes - own
         margin = max(own + more, KEY_MARGIN * (self._by_key[key] + more) if key else 0)
-        if self.held_bytes + more + margin > limit and others > limit // 16:
+        if self._held_bytes + more + margin > limit and others > limit // 16:
             message = f"Requests here already hold most of {format_size(limit)} of memory."
             raise ApiError("queue_full", message, retry_after_s=1.0)
+
+
+def body_too_large(limit_bytes: int) -> ApiError:
+    size = format_size(limit_bytes)
+    return ApiError("request_too_large", f"The body is over the limit of {size}.")
 
 
 async def _more(request: web.BaseRequest, timeout_s: float) -> bytes:
@@ -116,6 +95,24 @@ async def _more(request: web.BaseRequest, timeout_s: float) -> bytes:
 
 def decode_request(path: str, body: bytes) -> dict[str, Any]:
     return decode_form(body) if APIS[path].form and body.startswith(b"--") else decode_object(body)
+
+
+def decode_form(body: bytes) -> dict[str, Any]:
+    """Read `model` and `stream` from a multipart form, without copying the uploaded file."""
+    delimiter = b"\r\n--" + form_boundary(body).encode()
+    fields: dict[str, Any] = {}
+    start = len(delimiter) - 2
+    for _ in range(MAX_PARTS + 1):
+        if body.startswith(b"--", start):
+            return fields | {"stream": fields.get("stream", "").lower() == "true"}
+        if (end := body.find(delimiter, start)) < 0:
+            message = "The form is cut short: its last boundary is missing."
+            raise ApiError("invalid_request", message)
+        head, _, value = body[start : min(end, start + _PART_PREFIX_BYTES)].partition(b"\r\n\r\n")
+        if name := _NAME.search(head):
+            fields[name[1].decode().lower()] = value.decode(errors="replace")
+        start = end + len(delimiter)
+    raise ApiError("request_too_large", f"The form has more than the limit of {MAX_PARTS} parts.")
 
 
 def decode_object(body: bytes) -> dict[str, Any]:
@@ -138,7 +135,7 @@ def decode_object(body: bytes) -> dict[str, Any]:
 
 
 def _may_be_deep(body: bytes) -> bool:
-    """Searching skips through text many times faster than counting or walking does."""
+    """A quick check before `_too_deep`: `find` is many times faster than counting or walking."""
     found = 0
     for bracket in b"[{":
         at = -1
@@ -151,10 +148,10 @@ def _too_deep(decoded: dict[str, Any]) -> bool:
     level: list[Any] = [decoded]
     for _ in range(MAX_DEPTH):
         level = [
-            member
+            child
             for value in level
-            for member in (value.values() if type(value) is dict else value)
-            if type(member) is dict or type(member) is list
+            for child in (value.values() if type(value) is dict else value)
+            if type(child) is dict or type(child) is list
         ]
         if not level:
             return False

@@ -1,12 +1,12 @@
-"""What holds for a request's fields on every engine, checked before any model is loaded."""
+"""Checks and defaults for a request's fields that apply to every engine, before any load."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from placement.config.catalogue import ModelSpec
 from placement.config.catalogue.schema import MEDIA_TASKS
-from serve_apps import apis
-from serve_apps.apis import CHAT, EMBEDDINGS, RERANK, Api, at, objects
+from serve_apps.apis import CHAT, EMBEDDINGS, MESSAGES, RERANK, RESPONSES, Api, at, objects
 from serve_apps.calls import ApiError, inputs_of
+from serve_apps.gateway.errors import invalid, refuse
 
 MAX_CHOICES = 128
 _STRUCTURE = frozenset(
@@ -15,7 +15,7 @@ _STRUCTURE = frozenset(
     response_format stream_options system text thinking tool_calls tool_choice tools
     """.split()  # noqa: SIM905
 )
-"""Keys that hold more of the request. In a schema or a tool's input, a null is the user's data."""
+"""Keys under which nulls are dropped too. In a schema or a tool's input, a null is user data."""
 _TOP_STRUCTURE = _STRUCTURE - {"json_schema"} | {"input"}
 _EMPTY: tuple[object, ...] = (None, False, "", [])
 _LANGCHAIN = (
@@ -26,20 +26,20 @@ _LANGCHAIN = (
 
 
 def drop_nulls(value: dict[str, Any], structure: frozenset[str] = _TOP_STRUCTURE) -> bool:
-    """A null means "not given". Returns whether there was one. A message keeps its `content`."""
+    """Remove nulls, which mean "not given", except a message's `content`. True if any was."""
     nulls = [k for k, v in value.items() if v is None and not (k == "content" and "role" in value)]
     for key in nulls:
         del value[key]
     dropped = bool(nulls)
     for key in structure.intersection(value):
-        member = value[key]
-        for inner in [member] if type(member) is dict else objects(member):
+        child = value[key]
+        for inner in [child] if type(child) is dict else objects(child):
             dropped |= drop_nulls(inner, _STRUCTURE)
     return dropped
 
 
 def check_fields(api: Api, request: dict[str, Any], spec: ModelSpec) -> list[str]:
-    """Returns the names of the fields that will be ignored."""
+    """Raise `ApiError` for a bad or unsupported field. Returns the fields that are ignored."""
     if all(request.get(key) in (None, []) for key in api.needs):
         invalid(api.needs[0], f"{api.path} needs `{api.needs[0]}`.")
     if api.task in MEDIA_TASKS and not (spec.memory and spec.task in ("auto", api.task)):
@@ -63,12 +63,8 @@ def check_fields(api: Api, request: dict[str, Any], spec: ModelSpec) -> list[str
     return [name for name in api.ignored if at(request, *name.split("."))]
 
 
-def refuse(name: str, what: str = "") -> NoReturn:
-    raise ApiError("unsupported", f"Roost does not support {what or f'`{name}`'}.", {"param": name})
-
-
-def invalid(name: str, message: str) -> NoReturn:
-    raise ApiError("invalid_request", message, {"param": name})
+def asks_for_truncation(request: dict[str, Any]) -> bool:
+    return bool(request.get("truncate") or request.get("truncate_prompt_tokens"))
 
 
 def _check_messages(messages: object) -> None:
@@ -100,13 +96,9 @@ def _check_count(request: dict[str, Any], name: str, least: int) -> None:
         invalid(name, f"`{name}` must be a whole number, at least {least}.")
 
 
-# JOINED from defaults.py:
-# A model's system prompt and stop strings, for the requests that bring none.
-
-
 def add_defaults(api: Api, request: dict[str, Any], spec: ModelSpec) -> bool:
-    """Returns whether the request was changed."""
-    stop = "stop_sequences" if api is apis.MESSAGES else "stop"
+    """Add the model's `system` and `stop` to a request that has none. True if it changed."""
+    stop = "stop_sequences" if api is MESSAGES else "stop"
     stops = bool(spec.stop and api.output_limits) and stop not in request
     if stops:
         request[stop] = list(spec.stop)
@@ -114,15 +106,16 @@ def add_defaults(api: Api, request: dict[str, Any], spec: ModelSpec) -> bool:
 
 
 def _add_system(api: Api, request: dict[str, Any], system: str) -> bool:
-    """As in Ollama, a conversation has its own only if it opens with one."""
-    key = "instructions" if api is apis.RESPONSES else "system"
-    turns = request.get("input" if api is apis.RESPONSES else "messages")
-    if isinstance(turns, list) and turns and at(turns[0], "role") in ("system", "developer"):
+    """As in Ollama, a system message overrides the model's only if it is the first message."""
+    key = "instructions" if api is RESPONSES else "system"
+    messages = request.get("input" if api is RESPONSES else "messages")
+    messages = messages if isinstance(messages, list) else []
+    if messages and at(messages[0], "role") in ("system", "developer"):
         return False
-    if api is not apis.CHAT:
+    if api is not CHAT:
         lacking = key not in request
         request.setdefault(key, system)
         return lacking
-    if isinstance(turns, list) and turns:
-        turns.insert(0, {"role": "system", "content": system})
+    if messages:
+        messages.insert(0, {"role": "system", "content": system})
     return True

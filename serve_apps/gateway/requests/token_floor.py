@@ -1,13 +1,12 @@
-"""The fewest tokens that a text can be, worked out from a vocabulary with no tokenizer.
+"""A lower bound on a text's token count, computed from the vocabulary without a tokenizer.
 
-The figure is never above the engine's own, so a text that it puts past the context cannot fit.
+It never exceeds the engine's count, so a text whose bound is over the context cannot fit.
 """
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,10 +27,8 @@ _WORDS = {
     "other": re.compile(r"[^\W_][^ \t\n\r]*"),
 }
 
-
-class Floor(Protocol):
-    def __call__(self, text: str, enough: int) -> int:
-        """It may stop counting once it has passed `enough`."""
+Floor = Callable[[str, int], int]
+"""`floor(text, enough)` gives the lower bound. It may stop counting once it passes `enough`."""
 
 
 def floor_of(vocabulary: Vocabulary) -> Floor:
@@ -42,10 +39,10 @@ def floor_of(vocabulary: Vocabulary) -> Floor:
 
 
 class _Cover:
-    """The fewest steps through a text, if no step is longer than the longest token at its start.
+    """Counts the fewest jumps across a text, where no jump exceeds the longest token there.
 
-    Tokens and their beginnings are kept as one bit each, by hash. A collision only lengthens a
-    step, which lowers the count.
+    Every token and token prefix sets one bit in a hash table. A collision can only lengthen a jump,
+    which lowers the count, so the bound stays valid.
     """
 
     def __init__(self, tokens: list[str]) -> None:
@@ -67,7 +64,7 @@ class _Cover:
         self._bits = np.packbits(bits, bitorder="little")
 
     def __call__(self, text: str, enough: int) -> int:
-        """Some tokenizers compose accents first, and some do not."""
+        """Take the lower of the counts with and without NFC, as only some tokenizers normalize."""
         forms = {text, unicodedata.normalize("NFC", text)}
         return min(self._steps(form.encode(), enough) for form in forms)
 
@@ -85,7 +82,7 @@ class _Cover:
         return steps
 
     def _ends(self, text: bytes, start: int) -> NDArray[np.int64]:
-        """Where the longest token ends, for each place from `start` on."""
+        """For each position from `start`, where the longest token that begins there ends."""
         count = min(STEP_BYTES, len(text) - start)
         size = count + self._longest
         window = np.frombuffer(text[start : start + size].ljust(size, b"\xff"), np.uint8)
@@ -111,7 +108,7 @@ def _extended(hashes: NDArray[np.uint64], more: NDArray[np.uint8]) -> NDArray[np
 
 
 def _spellings(token: str) -> Iterator[bytes]:
-    """The bytes that it may stand for, whichever way its vocabulary writes them."""
+    """The bytes that a token may stand for, under each way that vocabularies write them."""
     yield token.encode(errors="ignore").replace(_SPACE_MARK, b" ")
     yield token.translate(_BYTE_OF).encode("latin-1", "ignore").replace(_SPACE_MARK, b" ")
     if re.fullmatch(r"<0x[0-9A-F]{2}>", token):

@@ -26,8 +26,39 @@ REFERENCES = [
     (apis.MESSAGES, beta_params.MessageCreateParamsStreaming),
     (apis.COUNT_TOKENS, message_count_tokens_params.MessageCountTokensParams),
 ]
+# Roost passes these fields on, so `apis` does not name them. Engines honour the first kind. The
+# second are labels and hints about caching, billing or speed, on which no answer depends.
+SAMPLING = "stream stream_options temperature top_p"
+CHOICES = "frequency_penalty logit_bias logprobs n presence_penalty seed stop"
+TOOLING = "parallel_tool_calls tool_choice"
+HONOURED = {
+    apis.CHAT.path: f"{SAMPLING} {CHOICES} {TOOLING} reasoning_effort response_format top_logprobs",
+    apis.COMPLETIONS.path: f"{SAMPLING} {CHOICES} echo",
+    apis.RESPONSES.path: f"{SAMPLING} {TOOLING} include reasoning text top_logprobs truncation",
+    apis.MESSAGES.path: "output_config stop_sequences stream thinking tool_choice",
+    apis.EMBEDDINGS.path: "dimensions encoding_format",
+}
+OPENAI_HINTS = """
+    metadata prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier
+    service_tier store user
+"""
+HINTS = {
+    apis.CHAT.path: f"{OPENAI_HINTS} prediction",
+    apis.COMPLETIONS.path: "user",
+    # `max_tool_calls` bounds the calls of hosted tools, and none is ever called.
+    apis.RESPONSES.path: f"{OPENAI_HINTS} access_programs max_tool_calls storage_routing",
+    apis.MESSAGES.path: """
+        betas billing_policy cache_control diagnostics fallback_credit_token inference_geo metadata
+        server_timeout_minutes service_tier speed user_profile_id workspace_id
+    """,
+    apis.EMBEDDINGS.path: "user",
+}
 FUNCTION = {"type": "function", "name": "weather", "parameters": CITY}
 CLAUDE_TOOL = {"name": "weather", "input_schema": CITY}
+
+
+def names(table, api):
+    return table[api.path.removesuffix("/count_tokens")].split()
 
 
 def body_for(api, model, **more):
@@ -67,7 +98,8 @@ def counted(roost, content, **more):
     ("api", "reference"), REFERENCES, ids=lambda value: getattr(value, "path", "")
 )
 def test_the_table_has_every_field_of_the_reference(api, reference):
-    listed = {"model", *api.needs, *api.prompt, *api.output_limits, *api.honoured, *api.hints}
+    listed = {"model", *api.needs, *api.prompt, *api.output_limits}
+    listed |= {*names(HONOURED, api), *names(HINTS, api)}
     listed |= {*api.ignored, *api.refused, *apis.MESSAGES.output_limits}
     assert set(reference.__annotations__) - listed == set()
 
@@ -81,7 +113,7 @@ def test_nulls_and_hints_change_nothing(roost, api, reference):
     plain = said(ask(roost, api, model))
     nulls = dict.fromkeys(typing.get_type_hints(reference).keys() - body_for(api, model).keys())
     assert said(ask(roost, api, model, **nulls)) == plain
-    hints = {name: {"a": "b"} if name == "metadata" else "x" for name in api.hints}
+    hints = {name: {"a": "b"} if name == "metadata" else "x" for name in names(HINTS, api)}
     assert said(ask(roost, api, model, **hints)) == plain
 
 

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from serve_apps.gateway.dialects.ollama import requests
-from serve_apps.gateway.dialects.ollama.replies import Generated
+from serve_apps.gateway.dialects.ollama.replies import GenerationTranslator
 from serve_apps.gateway.streams import PING
 from tests.serve_apps.gateway.test_official_clients import ASKED, CITY, QUESTION, TOOLS
 from tests.support.running import eventually
@@ -201,7 +201,7 @@ def test_errors_have_their_status_and_a_plain_message(client):
 
 
 def test_a_ping_is_a_line_without_text_and_none_follows_the_last():
-    translate = Generated(requests.Chat(model="m"), 0.0)
+    translate = GenerationTranslator(requests.Chat(model="m"), 0.0)
     assert ollama.ChatResponse.model_validate_json(translate(PING)).message.content == ""
     assert json.loads(translate(b"data: [DONE]\n\n"))["done"] is True
     assert translate(PING) == b""

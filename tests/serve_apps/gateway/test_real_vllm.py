@@ -73,7 +73,7 @@ HINTS = {
 @pytest.mark.parametrize("api", [apis.CHAT, apis.COMPLETIONS, apis.RESPONSES, apis.MESSAGES])
 def test_hints_and_a_limit_past_the_context_change_nothing(roost, api):
     plain = fields.said(fields.ask(roost, api, "chat"))
-    hints = {name: HINTS[name] for name in api.hints if name in HINTS}
+    hints = {name: HINTS[name] for name in fields.names(fields.HINTS, api) if name in HINTS}
     assert fields.said(fields.ask(roost, api, "chat", **hints)) == plain
     stop = {"stop": ["a", "e"], "stop_sequences": ["a", "e"], api.output_limits[0]: 32000}
     fields.ask(roost, api, "chat", **stop)

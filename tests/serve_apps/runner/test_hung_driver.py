@@ -12,7 +12,7 @@ async def test_free_memory_is_unknown_while_a_probe_hangs_and_known_again_after(
     sampler, real = node_runner.Sampler(prober), prober.sample
     monkeypatch.setattr(prober, "sample", lambda groups: answering.wait() and real(groups))
     with monkeypatch.context() as impatient:
-        impatient.setattr(node_runner, "PATIENCE_S", 0.01)
+        impatient.setattr(node_runner, "SAMPLE_TIMEOUT_S", 0.01)
         try:
             hung = [await sampler.sample({}) for _ in range(3)]
         finally:

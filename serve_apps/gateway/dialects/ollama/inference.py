@@ -1,22 +1,24 @@
-"""Ollama's routes that run a model: each request is translated, and then takes the usual path."""
+"""Ollama's inference routes. Each request is translated, and then handled like any other."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 
 import msgspec
 from aiohttp import web
 
-from placement.config.catalogue import Catalogue
+from serve_apps.apis import Json
 from serve_apps.calls import ApiError
 from serve_apps.gateway.access import REQUEST_INFO
 from serve_apps.gateway.dialects.ollama import requests
-from serve_apps.gateway.dialects.ollama.replies import Generated, embedded, empty_reply
-from serve_apps.gateway.errors import json_response
-from serve_apps.gateway.inference import Inference, job_for, may_evict, naming_model
+from serve_apps.gateway.dialects.ollama.replies import (
+    GenerationTranslator,
+    empty_reply,
+    translate_embeddings,
+)
+from serve_apps.gateway.errors import json_response, refuse
+from serve_apps.gateway.inference import Inference, check_request, log_refused_model, may_evict
 from serve_apps.gateway.models import Models, model_behind
 from serve_apps.gateway.requests.bodies import decode_object
-from serve_apps.gateway.requests.fields import refuse
 from serve_apps.gateway.routing import Router
 
 NDJSON = "application/x-ndjson"
@@ -29,14 +31,7 @@ REQUEST_TYPES: dict[str, type[requests.OllamaRequest]] = {
 
 
 class OllamaInference:
-    def __init__(
-        self,
-        catalogue: Callable[[], Catalogue],
-        inference: Inference,
-        models: Models,
-        router: Router,
-    ) -> None:
-        self._catalogue = catalogue
+    def __init__(self, inference: Inference, models: Models, router: Router) -> None:
         self._inference = inference
         self._models = models
         self._router = router
@@ -44,8 +39,8 @@ class OllamaInference:
     async def handle(self, request: web.Request) -> web.StreamResponse:
         arrived_at = time.monotonic()
         async with self._inference.bodies.read(request, request[REQUEST_INFO].key) as body:
-            catalogue, decoded = self._catalogue(), decode_object(body)
-            with naming_model(request, catalogue, decoded.get("model")):
+            catalogue, decoded = self._models.catalogue(), decode_object(body)
+            with log_refused_model(request, catalogue, decoded.get("model")):
                 asked = _typed(decoded, REQUEST_TYPES[request.path])
                 model = model_behind(catalogue, asked.model)
                 translation, keep_alive_s = asked.translate(), asked.keep_alive_s
@@ -53,23 +48,24 @@ class OllamaInference:
                     return await self._load_or_unload(request, model, asked)
                 translated = translation.request
                 path, body = translation.api.path, msgspec.json.encode(translated)
-                job = job_for(path, body, translated, catalogue)
-                job.min_context, job.stream_type = await self._context_for(model, asked), NDJSON
-            job.ignore(translation.ignored)
+                checked = check_request(path, body, translated, catalogue)
+                checked.min_context = await self._context_for(model, asked)
+            checked.stream_type = NDJSON
+            checked.ignore(translation.ignored)
             if isinstance(asked, requests.Generation):
-                job.mends.append(Generated(asked, arrived_at))
+                checked.edits.append(GenerationTranslator(asked, arrived_at))
             else:
-                job.mends.append(partial(embedded, asked, arrived_at))
+                checked.edits.append(partial(translate_embeddings, asked, arrived_at))
             try:
-                return await self._inference.run(request, job, catalogue, arrived_at)
+                return await self._inference.run(request, checked, catalogue, arrived_at)
             finally:
-                if job.route:
-                    self._router.keep_alive(model, keep_alive_s, job.route.instance)
+                if checked.route:
+                    self._router.keep_alive(model, keep_alive_s, checked.route.instance)
 
     async def _load_or_unload(
         self, request: web.Request, model: str, asked: requests.OllamaRequest
     ) -> web.Response:
-        """An unload is only an idle timeout of 0, so it ends nobody else's request or load."""
+        """An unload only sets an idle timeout of 0, so it never ends another client's request."""
         keep_alive_s = asked.keep_alive_s
         if keep_alive_s != 0:
             await self._router.ask(
@@ -83,17 +79,17 @@ class OllamaInference:
         return json_response(empty_reply(asked, "unload" if keep_alive_s == 0 else "load"))
 
     async def _context_for(self, model: str, asked: requests.OllamaRequest) -> int:
-        """The least context that will do, once what the model cannot do has been refused."""
+        """The minimum context for the request. Refuses a `think` or `num_ctx` beyond the model."""
         wanted = asked.num_ctx
         thinks = isinstance(asked, requests.Generation) and asked.think
         if not (wanted or thinks):
             return 0
         facts = await self._models.facts(model)
-        if facts.context is None:  # It cannot be read, and its load will say why.
+        if facts.context is None:  # The model cannot be read, and loading it will say why.
             return 0
         if thinks and "thinking" not in facts.abilities:
             refuse("think", f"`think` for {model}, whose chat template does not support thinking")
-        # Ollama too gives no more than the model was trained for.
+        # As in Ollama, a `num_ctx` above the trained context is capped, and not refused.
         if wanted > facts.context and not 0 < facts.trained_context <= facts.context:
             refuse(
                 "options.num_ctx",
@@ -103,7 +99,7 @@ class OllamaInference:
         return min(wanted, facts.context)
 
 
-def _typed(decoded: requests.Json, kind: type[requests.OllamaRequest]) -> requests.OllamaRequest:
+def _typed(decoded: Json, kind: type[requests.OllamaRequest]) -> requests.OllamaRequest:
     try:
         return msgspec.convert(decoded, kind)
     except msgspec.ValidationError as error:

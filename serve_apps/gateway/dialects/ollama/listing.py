@@ -7,19 +7,19 @@ from hashlib import sha256
 from aiohttp import web
 
 from placement.scheduler.model_list import ListedModel
+from serve_apps.apis import Json
 from serve_apps.calls import ApiError
 from serve_apps.gateway.admin.operations import small_body
 from serve_apps.gateway.dialects.ollama.replies import timestamp
-from serve_apps.gateway.dialects.ollama.requests import Json
 from serve_apps.gateway.errors import json_response
 from serve_apps.gateway.models import Models, model_behind
 
 VERSION = "0.24.0"
-"""The release of Ollama whose API this follows. Clients compare it with the least they need."""
+"""The Ollama release whose API this follows. Clients compare it with their minimum version."""
 NEVER_S = 100 * 365 * 86400
 """Ollama gives a date this far off for a model that stays loaded."""
 _CAPABILITIES = {None: ["completion"], "generate": ["completion"], "embed": ["embedding"]}
-"""By task, for those that Ollama's API can serve. An unread model is taken to generate."""
+"""Ollama's capabilities for each task that its API serves. None is a model not yet read."""
 
 
 class OllamaListing:
@@ -54,7 +54,7 @@ class OllamaListing:
         return json_response({"models": entries})
 
     async def show(self, request: web.Request) -> web.Response:
-        """The context is the one that Roost gives, since clients size their prompts by it."""
+        """Reports the context that Roost gives, since clients size their prompts by it."""
         name = await self._named(request)
         spec, model = self._models.catalogue().models[name], await self._models.one(name)
         parameters = [f"num_ctx {model.context}"] if model.context else []
@@ -80,7 +80,7 @@ class OllamaListing:
         )
 
     async def pull(self, request: web.Request) -> web.Response:
-        """Programs pull a model before they use it. Roost fetches a listed one on first use."""
+        """Do nothing: clients pull before use, but Roost fetches a model on its first request."""
         await self._named(request)
         return json_response({"status": "success"})
 
@@ -94,7 +94,7 @@ class OllamaListing:
 
 
 def _entry(name: str, model: ListedModel) -> Json:
-    """Clients add `:latest` to a name that has no tag, and then look for it in the list."""
+    """One list entry. Clients add `:latest` to an untagged name before they look for it."""
     tagged = name if ":" in name else f"{name}:latest"
     return {
         "name": tagged,

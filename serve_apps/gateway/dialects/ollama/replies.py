@@ -1,4 +1,4 @@
-"""An engine's replies, as Ollama gives them: one JSON object, or a stream with one on each line."""
+"""Translates an engine's replies to Ollama's format: one JSON object, or one on each line."""
 
 import re
 import time
@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from serve_apps.apis import at, objects
-from serve_apps.gateway.dialects.ollama.requests import Chat, Embed, Generation, Json, OllamaRequest
+from serve_apps.apis import Json, at, objects
+from serve_apps.gateway.dialects.ollama.requests import Chat, Embed, Generation, OllamaRequest
 
 _LINE = re.compile(rb"^(?:data: ?(.*)|:.*)", re.MULTILINE)
 """An event's data, or a ping."""
@@ -20,7 +20,7 @@ def timestamp(at_s: float | None = None) -> str:
 
 
 def empty_reply(asked: OllamaRequest, reason: str) -> Json:
-    """To a request with no input. `reason` is `load` or `unload`."""
+    """The reply to a request with no input. `reason` is `load` or `unload`."""
     if isinstance(asked, Generation):
         return _line(asked) | {"done": True, "done_reason": reason}
     return {"model": asked.model, "embeddings": []} if type(asked) is Embed else {"embedding": []}
@@ -34,7 +34,7 @@ def _line(asked: Generation, text: str = "", **more: Any) -> Json:
     return line | {"response": text, **more}
 
 
-class Generated:
+class GenerationTranslator:
     """Translates one answer to a chat, a completion or llama.cpp's /infill."""
 
     def __init__(self, asked: Generation, arrived_at: float) -> None:
@@ -73,7 +73,7 @@ class Generated:
         return [*lines, self._last(text, thinking, logprobs)]
 
     def _take(self, event: Json) -> tuple[str, str, Json]:
-        """Notes what belongs at the end. Returns the text, the thinking and any `logprobs` key."""
+        """Keep an event's usage and tool calls for the end. Returns text, thinking and logprobs."""
         self._usage = event.get("usage") or self._usage
         self._timings = event.get("timings") or self._timings
         choice = next(iter(objects(event.get("choices"))), event)
@@ -95,7 +95,7 @@ class Generated:
         )
 
     def _tool_calls(self) -> tuple[list[Json], str]:
-        """The calls not yet passed on, and as text the arguments of any that was cut short."""
+        """Take the collected tool calls, and as text the arguments of any that was cut short."""
         calls: list[Json] = []
         unfinished, pending, self._calls = "", self._calls, {}
         for call in pending.values():
@@ -114,10 +114,11 @@ class Generated:
         self._done = True
         calls, unfinished = self._tool_calls()
         line = _line(self._asked, text + unfinished, thinking=thinking, tool_calls=calls)
-        return line | logprobs | {"done": True, "done_reason": self._reason, **self._figures()}
+        return line | logprobs | {"done": True, "done_reason": self._reason, **self._metrics()}
 
-    def _figures(self) -> dict[str, int]:
-        """Only llama.cpp reports its times. For another engine, the first event divides them."""
+    def _metrics(self) -> dict[str, int]:
+        """Only llama.cpp reports timings. For others, prefill is taken to end at the first
+        event."""
         timings, total_ns = self._timings, _ns_since(self._arrived_at)
         if "predicted_ms" in timings:
             read_ns = round(timings["prompt_ms"] * _NS_PER_MS)
@@ -136,28 +137,23 @@ class Generated:
         }
 
 
-class _Vector(msgspec.Struct):
+class _Embedding(msgspec.Struct):
     embedding: msgspec.Raw
 
 
-class _Vectors(msgspec.Struct):
-    data: list[_Vector]
+class _EmbeddingList(msgspec.Struct):
+    data: list[_Embedding]
     usage: Json | None = None
 
 
-def embedded(asked: OllamaRequest, arrived_at: float, reply: bytes) -> bytes:
-    decoded = msgspec.json.decode(reply, type=_Vectors)
+def translate_embeddings(asked: OllamaRequest, arrived_at: float, reply: bytes) -> bytes:
+    decoded = msgspec.json.decode(reply, type=_EmbeddingList)
     vectors = [each.embedding for each in decoded.data]
     if type(asked) is not Embed:
         return msgspec.json.encode({"embedding": vectors[0]})
-    return msgspec.json.encode(
-        {
-            "model": asked.model,
-            "embeddings": vectors,
-            "total_duration": _ns_since(arrived_at),
-            "prompt_eval_count": at(decoded.usage, "prompt_tokens") or 0,
-        }
-    )
+    tokens = at(decoded.usage, "prompt_tokens") or 0
+    metrics = {"total_duration": _ns_since(arrived_at), "prompt_eval_count": tokens}
+    return msgspec.json.encode({"model": asked.model, "embeddings": vectors, **metrics})
 
 
 def _ns_since(began_at: float) -> int:

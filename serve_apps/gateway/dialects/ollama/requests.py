@@ -1,18 +1,17 @@
-"""Ollama's requests, and what each becomes in the API that engines speak."""
+"""Ollama's request types, and their translation to the OpenAI requests that engines take."""
 
 import math
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from placement.config.quantities import parse_duration
 from serve_apps import apis
-from serve_apps.gateway.requests.fields import invalid, refuse
-
-Json = dict[str, Any]
+from serve_apps.apis import Json
+from serve_apps.gateway.errors import invalid, refuse
 
 _SAMPLING = frozenset(
     """
@@ -28,7 +27,7 @@ _PLANNED = {
     "num_thread": (0, "set `threads` under the model's `args` in models.yaml"),
     "use_mmap": (True, "Roost chooses how weights are read"),
 }
-"""Options for which Ollama would restart the model, with their defaults and what to do instead."""
+"""Load-time options, which Roost plans itself: Ollama's default, and what to do instead."""
 _BARE_TEMPLATE = re.compile(r"\{\{-? ?\.Prompt ?-?\}\}")
 _OPTION_NAME = re.compile(r"\w{1,40}", re.ASCII)
 _MOST_NAMED = 32
@@ -42,8 +41,9 @@ class Translation:
 
 
 class OllamaRequest(Struct, kw_only=True):
-    """What every request for a model may hold. As in Ollama, a null means "not given"."""
+    """The fields that all of Ollama's inference requests share. A null means "not given"."""
 
+    input_field: ClassVar[str]
     model: str | None = None
     keep_alive: float | str | None = None
     options: Json | None = None
@@ -51,14 +51,14 @@ class OllamaRequest(Struct, kw_only=True):
     @property
     def empty(self) -> bool:
         """Ollama takes a request with no input as an order to load the model, or to unload it."""
-        raise NotImplementedError
+        return not getattr(self, self.input_field)
 
     def translate(self) -> Translation:
         raise NotImplementedError
 
     @property
     def keep_alive_s(self) -> float | None:
-        """Infinite for a negative duration."""
+        """`keep_alive` in seconds. A negative duration means forever, as in Ollama."""
         if self.keep_alive is None:
             return None
         text = str(self.keep_alive).strip()
@@ -159,12 +159,9 @@ class _Message(Struct):
 
 
 class Chat(Generation, kw_only=True):
+    input_field = "messages"
     messages: list[_Message] | None = None
     tools: list[Json] | None = None
-
-    @property
-    def empty(self) -> bool:
-        return not self.messages
 
     def translate(self) -> Translation:
         fields = {"messages": _messages(self.messages or [])}
@@ -176,6 +173,7 @@ class Chat(Generation, kw_only=True):
 
 
 class Generate(Generation, kw_only=True):
+    input_field = "prompt"
     prompt: str | None = None
     suffix: str | None = None
     system: str | None = None
@@ -183,10 +181,6 @@ class Generate(Generation, kw_only=True):
     context: list[int] | None = None
     raw: bool | None = None
     images: list[str] | None = None
-
-    @property
-    def empty(self) -> bool:
-        return not self.prompt
 
     def translate(self) -> Translation:
         if self.context:
@@ -208,13 +202,10 @@ class Generate(Generation, kw_only=True):
 
 
 class Embed(OllamaRequest, kw_only=True):
+    input_field = "input"
     input: str | list[str] | None = None
     truncate: bool | None = None
     dimensions: int | None = None
-
-    @property
-    def empty(self) -> bool:
-        return not self.input
 
     def translate(self) -> Translation:
         request: Json = {"model": self.model, "input": self.input}
@@ -228,11 +219,8 @@ class Embed(OllamaRequest, kw_only=True):
 class Embeddings(OllamaRequest, kw_only=True):
     """The older route, which takes one text and never cuts it."""
 
+    input_field = "prompt"
     prompt: str | None = None
-
-    @property
-    def empty(self) -> bool:
-        return not self.prompt
 
     def translate(self) -> Translation:
         request = {"model": self.model, "input": self.prompt}

@@ -35,10 +35,9 @@ from placement.scheduler.events import NodeLeft
 from placement.storage.home import roost_home
 from placement.storage.log_file import LogFile
 from serve_apps.calls import Runners
-from serve_apps.gateway.admin.keys import KeyCopy
+from serve_apps.endpoints import endpoints
 from serve_apps.gateway.admin.operations import Operations
 from serve_apps.gateway.dispatch import Dispatcher
-from serve_apps.gateway.endpoints import endpoints
 from serve_apps.gateway.inference import Inference
 from serve_apps.gateway.routing import Router
 from serve_apps.gateway.server import listen
@@ -52,6 +51,7 @@ from serve_apps.ray.cluster.membership import Membership, close_gently
 from serve_apps.ray.controller_client import ControllerClient
 from serve_apps.ray.embedded import IDLE_ROUND_S, pace_serve
 from serve_apps.ray.health import RunnerHealth
+from serve_apps.ray.key_copy import KeyCopy
 from serve_apps.ray.node_registry import RayNode
 from serve_apps.runner.node_runner import NodeRunner
 from serve_apps.runner.split_network import SplitNetwork

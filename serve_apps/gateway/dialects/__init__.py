@@ -1,1 +1,1 @@
-"""What the gateway translates for OpenAI's, Anthropic's and Ollama's clients."""
+"""Rewrites OpenAI and Anthropic requests and replies where engines differ from those APIs."""

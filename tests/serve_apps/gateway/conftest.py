@@ -1,3 +1,5 @@
+"""One live Roost with small real models, shared by the gateway's tests."""
+
 from importlib.util import find_spec
 from pathlib import Path
 

@@ -14,8 +14,8 @@ from roost import client
 from roost.cli import main
 from roost.serving.listener import Listener
 from serve_apps.gateway.access import Keys
-from serve_apps.gateway.admin.keys import KeyCopy
 from serve_apps.observability.recorder import Recorder, RequestRecord
+from serve_apps.ray.key_copy import KeyCopy
 from tests.support.running import free_port
 
 SHA = digest("a key").hex()

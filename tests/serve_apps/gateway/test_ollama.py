@@ -10,8 +10,8 @@ import ollama
 import pytest
 from PIL import Image
 
-from serve_apps.gateway.dialects.ollama import requests
-from serve_apps.gateway.dialects.ollama.replies import GenerationTranslator
+from serve_apps.gateway.ollama import requests
+from serve_apps.gateway.ollama.replies import GenerationTranslator
 from serve_apps.gateway.streams import PING
 from tests.serve_apps.gateway.test_official_clients import ASKED, CITY, QUESTION, TOOLS
 from tests.support.running import eventually

@@ -1,4 +1,4 @@
-"""A live Roost on two fake cards, with an fake vLLM and a scripted llama-server.
+"""A live Roost on two fake cards, with a fake vLLM and a scripted llama-server.
 
 The scheduler, the runner and the processes are real. The dry_gpu tests use a real llama-server.
 """

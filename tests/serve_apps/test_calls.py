@@ -1,3 +1,5 @@
+"""How many tokens a request may generate."""
+
 import pytest
 
 from serve_apps.calls import Call

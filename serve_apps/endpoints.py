@@ -11,10 +11,10 @@ from serve_apps.gateway.access import Endpoint, Permission
 from serve_apps.gateway.admin.applying import Applying
 from serve_apps.gateway.admin.keys import add_key, list_keys, revoke_key
 from serve_apps.gateway.admin.operations import Operations
-from serve_apps.gateway.dialects.ollama.inference import REQUEST_TYPES, OllamaInference
-from serve_apps.gateway.dialects.ollama.listing import OllamaListing
 from serve_apps.gateway.inference import Inference
 from serve_apps.gateway.models import Models
+from serve_apps.gateway.ollama.inference import REQUEST_TYPES, OllamaInference
+from serve_apps.gateway.ollama.listing import OllamaListing
 from serve_apps.observability.dashboard import Dashboard, lead_to_dashboard
 from serve_apps.observability.handlers import Observability
 

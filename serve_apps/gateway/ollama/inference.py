@@ -9,15 +9,15 @@ from aiohttp import web
 from serve_apps.apis import Json
 from serve_apps.calls import ApiError
 from serve_apps.gateway.access import REQUEST_INFO
-from serve_apps.gateway.dialects.ollama import requests
-from serve_apps.gateway.dialects.ollama.replies import (
+from serve_apps.gateway.errors import json_response, refuse
+from serve_apps.gateway.inference import Inference, check_request, log_refused_model, may_evict
+from serve_apps.gateway.models import Models, model_behind
+from serve_apps.gateway.ollama import requests
+from serve_apps.gateway.ollama.replies import (
     GenerationTranslator,
     empty_reply,
     translate_embeddings,
 )
-from serve_apps.gateway.errors import json_response, refuse
-from serve_apps.gateway.inference import Inference, check_request, log_refused_model, may_evict
-from serve_apps.gateway.models import Models, model_behind
 from serve_apps.gateway.requests.bodies import decode_object
 from serve_apps.gateway.routing import Router
 

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from placement.config.catalogue.schema import Policy
 from placement.storage.named_keys import digest
+from serve_apps.endpoints import endpoints
 from serve_apps.gateway.access import Keys, Permission
-from serve_apps.gateway.endpoints import endpoints
 from serve_apps.gateway.server import listen
 from tests.support.running import free_port
 from tests.support.traffic import CANARY, CHAT

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from serve_apps.apis import Json, at, objects
-from serve_apps.gateway.dialects.ollama.requests import Chat, Embed, Generation, OllamaRequest
+from serve_apps.gateway.ollama.requests import Chat, Embed, Generation, OllamaRequest
 
 _LINE = re.compile(rb"^(?:data: ?(.*)|:.*)", re.MULTILINE)
 """An event's data, or a ping."""

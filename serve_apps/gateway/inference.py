@@ -179,7 +179,7 @@ def log_refused_model(request: web.Request, catalogue: Catalogue, name: object) 
         raise
 
 
-def may_evict(request: web.Request) -> bool:
+def may_evict(request: web.BaseRequest) -> bool:
     return request.headers.get("x-roost-evict", "").lower() != "never"
 
 

@@ -1,6 +1,8 @@
 """Atomic file writes, and the versioned JSON format of Roost's own files."""
 
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -61,3 +63,13 @@ def read_state(path: Path, version: int, kind: type[Record]) -> Record | None:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is damaged ({error}). Restore it, or delete it.") from None
+
+
+@contextmanager
+def exclusively(lock_path: Path) -> Iterator[None]:
+    """Holds a lock against other threads and processes. It is released if the process dies."""
+    from filelock import FileLock
+
+    lock_path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock_path):
+        yield

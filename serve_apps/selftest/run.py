@@ -13,9 +13,10 @@ from fit.snapshot import Capabilities, Speeds
 from fit.units import GiB, format_size
 from placement.config.catalogue import EngineSettings
 from placement.errors import RoostError
-from placement.models.store.disk import exclusively, require_room
+from placement.models.store.disk import require_room
 from placement.probes import Prober
 from placement.probes.sample import Sample
+from placement.storage.files import exclusively
 from placement.storage.home import roost_home
 from serve_apps.engines import EngineHost, discover
 from serve_apps.engines.speeds import store_speeds

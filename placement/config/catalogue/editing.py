@@ -19,8 +19,7 @@ from placement.config.catalogue.schema import Catalogue
 from placement.config.yaml_file import load_yaml, read_yaml_bytes
 from placement.config.yaml_tree import TreeError, read_tree
 from placement.errors import InputError
-from placement.models.store.disk import exclusively
-from placement.storage.files import replace_file
+from placement.storage.files import exclusively, replace_file
 from placement.storage.home import roost_home
 
 _NEW_FILE = "# The models that `roost serve` offers. Only `source` is required.\nmodels:\n"

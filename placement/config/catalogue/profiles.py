@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from fit.units import MiB
-from placement.config.catalogue.lora import Lora
-from placement.config.catalogue.values import Count, Digest, Name, Section, resolve_path
+from placement.config.catalogue.values import Count, Digest, Lora, Name, Section, resolve_path
 from placement.config.yaml_file import Keys, MisplacedValueError, suggest
 
 if TYPE_CHECKING:

@@ -20,14 +20,16 @@ from placement.config.catalogue.commands import (
     Memory,
     check_route,
 )
-from placement.config.catalogue.lora import Lora, Loras, Variant, shared, unshared
 from placement.config.catalogue.names import folded, index_names, near_names
 from placement.config.catalogue.profiles import Profile
 from placement.config.catalogue.values import (
+    MAX_SHARING,
     Count,
     Digest,
     Layers,
     LocalPath,
+    Lora,
+    Loras,
     Name,
     Network,
     Origin,
@@ -106,6 +108,13 @@ def _gpus(value: object) -> object:
 _LabelValues = Annotated[tuple[str, ...], BeforeValidator(_label_values)]
 
 
+class Variant(Section):
+    """An entry that is served by its leader's instances. Its other keys are the leader's."""
+
+    lora: Loras
+    aliases: tuple[Name, ...] = ()
+
+
 class ModelSpec(Section):
     """One entry under `models`. docs/reference/configuration.md describes every key."""
 
@@ -121,7 +130,7 @@ class ModelSpec(Section):
     draft: Source | None = None
     lora: Loras = ()
     variants: dict[Name, Variant] = Field(default_factory=dict)
-    """The other entries that share this one's instances. `Catalogue` fills it in: see `lora`."""
+    """The other entries that share this one's instances. `Catalogue` fills it in."""
     context: Band = Field(default_factory=Band)
     slots: Annotated[Count, Field(le=MAX_SLOTS)] = 4
     max_tokens: Count | None = None
@@ -249,6 +258,42 @@ class ModelSpec(Section):
         return ModelRules(**derived, **{key: getattr(self, key) for key in copied})
 
 
+def _grouped(listed: Mapping[str, ModelSpec]) -> dict[str, ModelSpec]:
+    """Groups the entries that differ only in `lora` and `aliases`, so that they share instances.
+
+    Each group's leader is returned, with the others as its `variants`. An entry with no adapter
+    always leads, so two such entries remain two models.
+    """
+    if not any(spec.lora for spec in listed.values()):
+        return dict(listed)
+    leaders: dict[str, str] = {}
+    variants: dict[str, dict[str, Variant]] = {}
+    for name, spec in sorted(listed.items(), key=lambda item: bool(item[1].lora)):
+        settings = spec.model_dump_json(exclude={"lora", "aliases"})
+        leader = leaders.setdefault(settings, name)
+        if leader == name or not spec.lora:
+            variants[name] = {}
+        elif 1 + len(variants[leader]) < MAX_SHARING:
+            variants[leader][name] = Variant.model_construct(lora=spec.lora, aliases=spec.aliases)
+        else:
+            leaders[settings], variants[name] = name, {}
+    return {
+        name: spec.model_copy(update={"variants": variants[name]}) if variants[name] else spec
+        for name, spec in listed.items()
+        if name in variants
+    }
+
+
+def _ungrouped(models: Mapping[str, ModelSpec]) -> dict[str, ModelSpec]:
+    """The inverse of `_grouped`: the entries as the user wrote them."""
+    listed = {}
+    for name, spec in models.items():
+        listed[name] = own = spec.model_copy(update={"variants": {}}) if spec.variants else spec
+        for other, variant in spec.variants.items():
+            listed[other] = own.model_copy(update=dict(variant))
+    return listed
+
+
 class EngineSettings(Section):
     binary: LocalPath | None = None
     sha256: Digest | None = None
@@ -310,7 +355,7 @@ class Catalogue(Section):
     @cached_property
     def listed(self) -> dict[str, ModelSpec]:
         """Every entry, as the user wrote it."""
-        return unshared(self.models)
+        return _ungrouped(self.models)
 
     def resolve_listed(self, name: str) -> str | None:
         """The key in `listed` that a requested name or alias means."""
@@ -357,10 +402,10 @@ class Catalogue(Section):
 
     @model_validator(mode="after")
     def _check_names_and_group_adapters(self) -> Self:
-        listed = unshared(self.models)
+        listed = _ungrouped(self.models)
         index_names({name: spec.aliases for name, spec in listed.items()})
         self.models.clear()
-        self.models.update(shared(listed))
+        self.models.update(_grouped(listed))
         return self
 
     @model_validator(mode="after")

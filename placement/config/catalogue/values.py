@@ -5,7 +5,15 @@ from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 from placement.config.catalogue.names import check_name
 from placement.config.catalogue.source import anchored, parse_source
@@ -104,3 +112,27 @@ Origin = Annotated[str, AfterValidator(_origin)]
 Source = Annotated[str, AfterValidator(_source), BeforeValidator(_path_as_text)]
 Timeout = Annotated[Duration, Field(gt=0)]
 Variable = Annotated[str, AfterValidator(_variable)]
+
+MAX_SHARING = 16
+"""The most entries that share one instance, and also the most adapters of one entry."""
+
+
+class Lora(Section):
+    source: Source
+    scale: Annotated[float, Field(ge=-100, le=100)] = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, value: object) -> object:
+        return {"source": value} if isinstance(value, str | Path) else value
+
+
+def _distinct(loras: tuple[Lora, ...]) -> tuple[Lora, ...]:
+    if len({lora.source for lora in loras}) < len(loras):
+        raise ValueError("an adapter is listed twice; list it once, with a `scale`")
+    if len(loras) > MAX_SHARING:
+        raise ValueError(f"{len(loras)} adapters are listed, and the limit is {MAX_SHARING}")
+    return loras
+
+
+Loras = Annotated[tuple[Lora, ...], one_or_list(str, Path, dict), AfterValidator(_distinct)]

@@ -1,4 +1,4 @@
-"""File-system helpers of the store: locks, free space, and cached SHA-256 digests.
+"""File-system helpers of the store: free space, and cached SHA-256 digests.
 
 A file is hashed once. Its digest is kept in memory and under `ROOST_HOME`, with the file's `Stamp`,
 and is computed again only when the stamp changes.
@@ -11,8 +11,8 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,16 +62,6 @@ def require_room(needs: Iterable[tuple[Path, int]]) -> None:
                 f"not enough disk room: needs {format_size(total + _SPARE_BYTES)} in "
                 f"{folders[device]}, which has {format_size(free)} free; {_DISK_ADVICE}"
             )
-
-
-@contextmanager
-def exclusively(lock_path: Path) -> Iterator[None]:
-    """Holds a lock against other threads and processes. It is released if the process dies."""
-    from filelock import FileLock
-
-    lock_path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock_path):
-        yield
 
 
 def describe_os_error(error: OSError) -> str:

@@ -14,7 +14,6 @@ from placement.models.store.disk import (
     combined_digest,
     describe_mismatch,
     digest_of,
-    exclusively,
     known_digest,
     require_room,
 )
@@ -22,6 +21,7 @@ from placement.models.store.hub_cache import HubFile
 from placement.models.store.inspection import Parts, inspect_declared
 from placement.models.store.records import ConfigReader, ModelFiles
 from placement.models.store.sources import Located, SourceFile, concerning, locate_declared
+from placement.storage.files import exclusively
 
 
 def fetch(spec: ModelSpec, engine: Engine, reader: ConfigReader | None = None) -> ModelFiles:

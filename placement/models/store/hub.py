@@ -29,6 +29,7 @@ from placement.config.catalogue.source import HubSource
 from placement.errors import ModelError
 from placement.models.store import disk, hub_cache
 from placement.models.store.hub_cache import HubFile, Listing, repo_folder
+from placement.storage.files import exclusively
 
 constants.HF_HUB_DISABLE_TELEMETRY = True
 # `refresh` calls `snapshot_download` with every file ignored, which would log this warning.
@@ -185,7 +186,7 @@ def download(path: Path, remote: HubFile) -> None:
     folder = repo_folder(remote.repo)
     lock = folder.parent / ".locks" / folder.name / f"{disk.short_key(remote.blob_id)}.lock"
     advice = "try again, and it will resume"
-    with disk.exclusively(lock), _explained(f"download {remote.name}", advice):
+    with exclusively(lock), _explained(f"download {remote.name}", advice):
         if path.exists():
             if path.stat().st_size == remote.size:
                 return

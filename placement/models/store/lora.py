@@ -14,7 +14,7 @@ from fit.engines.description import FileFormat
 from fit.launch import Engine
 from fit.shape import LoraWeights, ModelShape
 from placement.config.catalogue import ModelSpec
-from placement.config.catalogue.lora import Lora
+from placement.config.catalogue.values import Lora
 from placement.errors import ModelError
 from placement.headers.lora import read_gguf_lora, read_peft_lora, together
 from placement.models.store.sources import Located, UnusableError, concerning, locate

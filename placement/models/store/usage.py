@@ -14,9 +14,10 @@ from pathlib import Path
 
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
-from placement.models.store.disk import exclusively, short_key
+from placement.models.store.disk import short_key
 from placement.models.store.hub_cache import HubFile, repo_folder
 from placement.models.store.sources import SourceFile, locate, locate_declared
+from placement.storage.files import exclusively
 from placement.storage.home import roost_home
 
 

@@ -1,6 +1,6 @@
 """Each Python call and HTTP route, on small input and on ten times as much.
 
-python -m benchmarks.calls imagined|live
+python -m benchmarks.calls hypothetical|live
 """
 
 import argparse
@@ -50,7 +50,7 @@ def plotted(simulation):
     pyplot.close(figure)
 
 
-def imagined(folder, scale):
+def hypothetical(folder, scale):
     """10 models, a node of two GPUs and 200 requests, times `scale`."""
     times, names = Times(), [f"m{number}" for number in range(10 * scale)]
     model = {"source": "named:llama-3.1-8b:Q4_K_M", "context": 8192}
@@ -144,7 +144,7 @@ def time_routes(times, url, config, text):
 
 
 def main():
-    parts = {"imagined": imagined, "live": live}
+    parts = {"hypothetical": hypothetical, "live": live}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     measure = parts[parser.parse_args().part]

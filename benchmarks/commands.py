@@ -30,11 +30,11 @@ def measure(folder, count):
     rows = (f"{second},m{second % count},200,100\n" for second in range(count * 10))
     (folder / "trace.csv").write_text("time_s,model,input_tokens,output_tokens\n" + "".join(rows))
     models = {f"m{number}": {"source": str(tiny), "device": "any"} for number in range(count)}
-    roost, imagined = Roost(folder, {"models": models}), ("--hardware", "hardware.yaml")
+    roost, hardware = Roost(folder, {"models": models}), ("--hardware", "hardware.yaml")
     times = {
         "estimate": median_s(roost, "estimate", large),
-        "plan --hardware": median_s(roost, "plan", "m1", *imagined),
-        "simulate": median_s(roost, "simulate", *imagined, "--trace", "trace.csv"),
+        "plan --hardware": median_s(roost, "plan", "m1", *hardware),
+        "simulate": median_s(roost, "simulate", *hardware, "--trace", "trace.csv"),
         "pull": median_s(roost, "pull"),
         "doctor": median_s(roost, "doctor"),
     }

@@ -68,7 +68,7 @@ def measure(nodes: int, seconds: float, cold_per_s: float) -> None:
         return commands
 
     scheduler.step = timed
-    gc.freeze()  # The imagined nodes' objects would not be in a controller's heap.
+    gc.freeze()  # The simulated nodes' objects would not be in a controller's heap.
     absent = list(setting.catalogue.models)[len(setting.resident) :]
     wanted = Random(0).choices(absent, k=int(seconds * cold_per_s))
     requests = world.play(

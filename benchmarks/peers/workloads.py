@@ -46,7 +46,7 @@ class Client:
 
 
 async def agents(client):
-    """Six agents take turns, each on its own model. Only the turns that return count."""
+    """Six agents ask one after another, each on its own model. Only the turns that return count."""
     lengths = client.chance.sample(HISTORIES, len(MODELS))
     talks = {model: [client.say(length)] for model, length in zip(MODELS, lengths, strict=True)}
     results = []

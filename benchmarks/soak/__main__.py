@@ -19,7 +19,7 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.soak.faults import TURNS, Faults
+from benchmarks.soak.faults import PART_FAULTS, Faults
 from benchmarks.soak.models import STALL_S, Editions, catalogue
 from benchmarks.soak.traffic import Traffic
 from benchmarks.soak.watching import Health, Memory, oom_kills
@@ -58,10 +58,10 @@ async def run(roost, editions, args):
             helpers = [background.create_task(work) for work in endless]
             async with asyncio.TaskGroup() as finite:
                 if not args.spare_roost:
-                    turns = faults.hit_parts(
-                        args.first_turn, args.calm, until, lambda: health.loaded_at
+                    hitting = faults.hit_parts(
+                        args.first_fault, args.calm, until, lambda: health.loaded_at
                     )
-                    finite.create_task(turns)
+                    finite.create_task(hitting)
                 while time.monotonic() < until():
                     finite.create_task(traffic.request())
                     await asyncio.sleep(rng.expovariate(args.rate))
@@ -99,13 +99,14 @@ def soak(folder, args):
         "no prompt in any file": not files_with_canary(folder),
     }
     ranks = statistics.quantiles(traffic.ok_s, n=100, method="inclusive")
+    reached = {fault.partition(":")[0] for fault in faults.part_faults}
     report = {
         "seconds": round(time.monotonic() - began),
         "requests": traffic.sent,
         "endings": dict(endings.most_common()),
         "faults": dict(sorted(faults.counts.items())),
-        "turns": faults.turns,
-        "turns_reached": f"{len({t.partition(':')[0] for t in faults.turns})} of {len(TURNS)}",
+        "part_faults": faults.part_faults,
+        "part_faults_reached": f"{len(reached)} of {len(PART_FAULTS)}",
         "wrongs": faults.wrongs,
         "ok_s": {"p50": ranks[49], "p99": ranks[98], "max": max(traffic.ok_s)},
         "health_wrong_s": {"as well": health.falsely_well_s, "as ill": health.falsely_ill_s},
@@ -126,7 +127,10 @@ def main():
         "--fault-every", type=float, default=5, help="mean seconds between engines' faults"
     )
     parser.add_argument(
-        "--first-turn", type=int, default=0, help=f"of the {len(TURNS)} faults of Roost's and Ray's"
+        "--first-fault",
+        type=int,
+        default=0,
+        help=f"of the {len(PART_FAULTS)} faults of Roost's and Ray's",
     )
     parser.add_argument("--calm", type=float, default=15, help="seconds before each of those")
     parser.add_argument(

@@ -27,7 +27,7 @@ PARTS = {
     "the sweepers": "roost-sweeper",
 }
 """Roost's and Ray's processes, by a part of their commands."""
-TURNS = [(verb, part) for part in PARTS for verb in ("suspend", "kill")]
+PART_FAULTS = [(verb, part) for part in PARTS for verb in ("suspend", "kill")]
 """Each is suspended first, since a sweeper that was killed does not come back."""
 WATCHED_S = 18
 """Longer than /health may be wrong. What is still suspended then is let go."""
@@ -38,7 +38,7 @@ class Faults:
     def __init__(self, roost, session, rng, editions):
         self.roost, self.session, self.rng, self.editions = roost, session, rng, editions
         self.counts = Counter()
-        self.turns = []
+        self.part_faults = []
         self.wrongs = []
         self.restarts = 0
         self._outage_until = -math.inf
@@ -68,7 +68,7 @@ class Faults:
 
     async def hit_parts(self, first, calm_s, until, loaded_at):
         """One at a time, each followed to its recovery. `loaded_at()` began the last good load."""
-        for verb, part in itertools.islice(itertools.cycle(TURNS), first, None):
+        for verb, part in itertools.islice(itertools.cycle(PART_FAULTS), first, None):
             await asyncio.sleep(calm_s)
             if time.monotonic() > until():
                 return
@@ -84,8 +84,8 @@ class Faults:
             if not victims or loaded_at() < watched:
                 self.wrongs.append(f"{verb} {part}: {'no recovery' if victims else 'not found'}")
             outcome = "exited, and was restarted" if self.restarts > restarts else "went on"
-            self.turns.append(f"{verb} {part}: Roost {outcome}")
-            print(self.turns[-1], f"({self._outage_until - began:.0f} s)", file=sys.stderr)
+            self.part_faults.append(f"{verb} {part}: Roost {outcome}")
+            print(self.part_faults[-1], f"({self._outage_until - began:.0f} s)", file=sys.stderr)
 
     async def manage_service(self):
         """As systemd's Restart=on-failure."""

@@ -18,7 +18,7 @@ CHANGING, PROBE = "changing", "probe"
 
 
 class Editions:
-    """Two valid files of one size and different weights, which take turns at one path."""
+    """Two valid files of one size and different weights, which alternate at one path."""
 
     def __init__(self, folder):
         self.path = folder / "changing.gguf"

@@ -1,4 +1,4 @@
-"""Imagined models, nodes and residents for the planner, with sizes in GiB."""
+"""Hypothetical models, nodes and residents for the planner, with sizes in GiB."""
 
 from dataclasses import replace
 from functools import cache

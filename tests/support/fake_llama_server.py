@@ -60,4 +60,4 @@ if __name__ == "__main__":
 
         asyncio.run(serve(Path(sys.argv[1]), sys.argv[2:]))
     else:
-        print("version: 0 (imagined)\n  CUDA0: imagined")
+        print("version: 0 (fake)\n  CUDA0: fake")

@@ -1,4 +1,4 @@
-"""Imagined NVIDIA cards, for this process and for its children.
+"""Fake NVIDIA cards, for this process and for its children.
 
     nvml = FakeNvml(tmp_path / "nvml", [card(24 * GiB), card(24 * GiB, foreign=4 * GiB)])
     nvml.install(monkeypatch)                  # this process, and children that inherit from it

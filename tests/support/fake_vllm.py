@@ -1,4 +1,4 @@
-"""An imagined vLLM installation, whose `vllm` command serves made-up text.
+"""A fake vLLM installation, whose `vllm` command serves made-up text.
 
     vllm = FakeVllm(tmp_path / "vllm", nvml)     # `nvml`, a FakeNvml, is optional
     vllm.binary                                  # for `engines.vllm.binary`

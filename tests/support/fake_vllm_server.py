@@ -31,7 +31,7 @@ DEFAULTS = {
     "kv_needs": 0,  # Bytes for one request, where that is not to be worked out from its config.
     "media_tokens": 0,  # Of one image, which it must take in one batch.
     "takes_tools": False,  # Its chat template has a place for them.
-    "no_gpu": False,  # It books nothing. With "announced" its log says so too.
+    "no_gpu": False,  # It allocates nothing. With "announced" its log says so too.
     "worker": False,  # A child holds the memory, and outlives the server unless it is killed.
     "hang": False,  # The core stands still, while /health answers 200.
     "dies": "",  # Its last words at start.

@@ -5,7 +5,7 @@
 It takes [{"args": [...], "env": {...}}, ...], and answers each on a line, with {"error": ...} or
 {"needed_bytes": ...}. A last line has some of vLLM's constants. The argument parser, the
 configuration, the model's layers, the choice of attention backend and the KV planner are vLLM's
-own. The card is an imagined H100, and the model is built on torch's `meta` device, with no weights,
+own. The card is a fake H100, and the model is built on torch's `meta` device, with no weights,
 tokenizer or image encoder.
 
 It uses vLLM's internals, and follows those of 0.36.

@@ -2,7 +2,7 @@
 // with no GPU. Allocations are booked, and refused when a card is full. Kernels do nothing and the
 // cards read as zeros, so answers and timings mean nothing. Every card computes as an RTX 4090.
 // Each allocation adds a line to `ledger`: "PID UUID BYTES_NOW_HELD taken|refused".
-#include "books.h"
+#include "machine.h"
 #include <driver_types.h>
 #include <pthread.h>
 #include <sys/file.h>

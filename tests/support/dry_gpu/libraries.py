@@ -12,7 +12,7 @@ CACHE = user_cache_path("roost-tests") / "dry-gpu"
 
 
 def compiled(source, *options):
-    text = b"".join((HERE / name).read_bytes() for name in (source, "books.h"))
+    text = b"".join((HERE / name).read_bytes() for name in (source, "machine.h"))
     library = CACHE / f"{source}-{hashlib.sha256(text).hexdigest()[:12]}.so"
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)

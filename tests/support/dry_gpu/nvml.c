@@ -1,6 +1,6 @@
 // Stands in for libnvidia-ml, under the real nvidia-ml-py and Ray's copy of it. The structures and
 // codes are those that pynvml.py declares. A handle is the device's line in the machine, plus one.
-#include "books.h"
+#include "machine.h"
 
 enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, NO_FUNCTION = 13 };
 typedef struct { uint64_t total, free, used; } Memory;

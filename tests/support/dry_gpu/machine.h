@@ -1,4 +1,4 @@
-// The imagined machine that nvml.c and cuda.c share. It is read afresh at each call, from the
+// The fake machine that nvml.c and cuda.c share. It is read afresh at each call, from the
 // first folder on LD_LIBRARY_PATH, which an engine inherits. fake_nvml.py writes it:
 //   machine    the driver's settings, then a line for each card and MIG instance
 //   held/PID   a line of "UUID BYTES" for each card that the process holds memory on

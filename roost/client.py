@@ -1,4 +1,4 @@
-"""Operating a running Roost over HTTP."""
+"""An HTTP client for a running Roost. It uses urllib, because the commands must start fast."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ class NotRunning(RoostError):
 
 
 class Refused(RoostError):
-    """Roost answered with an error, which `error` holds whole."""
+    """Roost answered with an error. `error` is the `error` object of its reply."""
 
     def __init__(self, error: dict[str, Any]) -> None:
         tail = error.get("load_failure", {}).get("log_tail")
@@ -49,7 +49,7 @@ class Client:
     def __init__(
         self, url: str | None = None, key: str | None = None, direct: bool = False
     ) -> None:
-        """A proxy that the environment names is used, unless `direct` or the host is local."""
+        """Uses the environment's HTTP proxy, unless `direct` is set or the host is this machine."""
         url = url or os.environ.get("ROOST_URL") or DEFAULT_URL
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
@@ -68,7 +68,7 @@ class Client:
         return self.trouble() is None
 
     def trouble(self) -> NotRunning | Refused | None:
-        """Why it could load no model now."""
+        """The error that /health gives, or None while Roost can load models."""
         try:
             self._call("/health", timeout_s=HEALTH_TIMEOUT_S)
         except (NotRunning, Refused) as error:
@@ -93,7 +93,7 @@ class Client:
     def apply(
         self, catalogue: dict[str, Any], *, dry_run: bool = False, **query: object
     ) -> dict[str, Any]:
-        """`query` is as docs/reference/http-api.md lists it."""
+        """docs/reference/http-api.md lists the parameters that `query` may hold."""
         return self._configure("/roost/apply", catalogue, dry_run, query)
 
     def undo(self, *, dry_run: bool = False) -> dict[str, Any]:
@@ -112,7 +112,7 @@ class Client:
         return self._call(f"/roost/logs?{_query({'model': model, 'lines': lines})}")
 
     def drain(self, node: str, action: str) -> str:
-        """Returns the node's name, at once."""
+        """Starts the action and does not wait. Returns the node's name, even for an address."""
         return str(self._call("/roost/drain", {"node": node, "action": action})["node"])
 
     def keys(self) -> dict[str, Any]:
@@ -152,7 +152,7 @@ class Client:
         try:
             return dict(json.loads(self._fetch(path, body, **options)))
         except (ValueError, TypeError):
-            raise self._stranger() from None
+            raise self._not_roost() from None
 
     def _fetch(
         self,
@@ -180,7 +180,7 @@ class Client:
             advice = "Start one with `roost serve`, or give --url."
             raise NotRunning(f"No Roost answers at {self.url} ({cause}). {advice}") from None
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise self._stranger() from None
+            raise self._not_roost() from None
 
-    def _stranger(self) -> NotRunning:
+    def _not_roost(self) -> NotRunning:
         return NotRunning(f"What answers at {self.url} is not Roost.")

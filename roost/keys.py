@@ -1,4 +1,4 @@
-"""Where the command line finds Roost's keys."""
+"""The API key and the admin key: from the environment, or the file that `roost serve` wrote."""
 
 import os
 import secrets
@@ -23,7 +23,7 @@ def stored_admin_key(port: int) -> str | None:
 
 
 def make_admin_key(port: int) -> str:
-    """A new key for one run, which only this user can read."""
+    """Makes the admin key for a run that was given none, in a file only this user can read."""
     key, path = secrets.token_urlsafe(32), _admin_key_path(port)
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     path.touch(mode=0o600)

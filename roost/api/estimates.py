@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from fit.units import format_size
 from placement.errors import InputError
 from roost.api import html
-from roost.cli.commands import estimate as command
+from roost.estimating import add_launch_options, estimate_json
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,9 +63,9 @@ class _Options(argparse.ArgumentParser):
 def estimate(source: str | os.PathLike[str], **options: str | int | bool | None) -> Estimate:
     """The memory of one launch. Options are those of `roost estimate`, as in `gpu_layers=20`."""
     parser = _Options(allow_abbrev=False, add_help=False)
-    command.add_arguments(parser)
+    add_launch_options(parser)
     words = [_option(name, value) for name, value in options.items() if value is not None]
-    return Estimate(command.answer(parser.parse_args([*words, "--", os.fspath(source)])))
+    return Estimate(estimate_json(parser.parse_args([*words, "--", os.fspath(source)])))
 
 
 def _option(name: str, value: str | int | bool) -> str:

@@ -25,7 +25,7 @@ COMMANDS = {
     "corpus": "run documents through a profile, and count the valid answers",
     "estimate": "predict the memory of one launch",
     "plan": "show where a model would go and what would move, or why not",
-    "simulate": "replay a trace on imagined hardware",
+    "simulate": "replay a trace on hypothetical hardware",
     "size": "find the cheapest hardware that meets a latency target",
     "pull": "fetch and verify models",
     "doctor": "check drivers, engines and limits",
@@ -34,7 +34,7 @@ COMMANDS = {
 
 
 def _version(argv: list[str]) -> str:
-    """Looked up only when no command is given, since that would slow every command's start."""
+    """The lookup is slow, so it is skipped when a command is given and --version cannot apply."""
     if argv[:1] and argv[0] in COMMANDS:
         return ""
     from importlib.metadata import version
@@ -61,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would flush once more on exit.
+        # The reader closed the pipe, as `head` does. Python's flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (RoostError, OSError) as error:

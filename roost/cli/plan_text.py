@@ -1,4 +1,4 @@
-"""The JSON of a plan or a refusal, laid out for a terminal."""
+"""Renders the JSON of a plan or a refusal as the text of `roost plan`."""
 
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ Json = Mapping[str, Any]
 
 BAR_WIDTH = 40
 TEXT_WIDTH = 100
-NEWCOMER, OTHER_PROGRAMS, HELD_BACK, FREE = "#", "x", "-", "."
+NEW_MODEL, OTHER_PROGRAMS, HELD_BACK, FREE = "#", "x", "-", "."
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVW"
 _COST_LABELS = {
     "fetch": "fetch",
@@ -35,12 +35,12 @@ def render(answer: Json) -> str:
 
 
 def _memory(answer: Json) -> Iterator[str]:
-    """The pools that change; for a refusal, those of the closest node."""
+    """Bars for the pools that a plan changes. A refusal shows the node that came closest."""
     pools = [pool for pool in answer["memory"] if pool["before"] != pool["after"]]
     models = dict.fromkeys(share["model"] for pool in pools for share in pool["before"])
     running = answer["model"] in models
     models.pop(answer["model"], None)
-    marks = dict(zip(models, cycle(_LETTERS))) | {answer["model"]: NEWCOMER}
+    marks = dict(zip(models, cycle(_LETTERS))) | {answer["model"]: NEW_MODEL}
     for pool in pools:
         name = f" ({pool['name']})" if pool["name"] else ""
         cap = f", of which models may use {format_size(pool['usable'])}" if _capped(pool) else ""
@@ -63,7 +63,7 @@ def _memory(answer: Json) -> Iterator[str]:
 
 
 def _capped(pool: Json) -> bool:
-    """A limit holds most of it back, so its bar shows only the models' share."""
+    """Whether models may use under half of the pool. Its bar then spans only their part."""
     usable = pool["usable"]
     return bool(usable) and 2 * usable < pool["total"] - pool["other_programs"]
 
@@ -91,6 +91,7 @@ def _bar(label: str, pool: Json, shares: Sequence[Json], marks: Mapping[str, str
 
 
 def place(devices: Sequence[Json]) -> str:
+    """Names devices by node, as in "a GPU 0 + RAM; b GPU 1"."""
     by_node: dict[str, list[str]] = {}
     for device in devices:
         by_node.setdefault(device["node"], []).append(

@@ -1,4 +1,4 @@
-"""A running Roost, drawn in a terminal."""
+"""Draws a cluster's status in a terminal, with rich."""
 
 import contextlib
 import itertools
@@ -24,7 +24,7 @@ UNLOADED_SHOWN = 12
 COLOURS = ("cyan", "yellow", "magenta", "green", "blue", "red")
 STATE_STYLES = {"ready": "green", "loading": "yellow", "parked": "blue", "paused": "red"}
 MODEL_GLYPHS = "█▓"
-"""Neighbours take turns, so that a bar can be read without colour."""
+"""Neighbouring models alternate between these, so that a bar can be read without colour."""
 GLYPHS = {"parked": "▒", "other": "░", "headroom": "-", "free": "·", "unknown": "?"}
 ASCII_GLYPHS = str.maketrans("█▓▒░·", "#=+:.")
 
@@ -39,7 +39,7 @@ def show_table(rows: Sequence[Sequence[object]], heads: Sequence[str]) -> None:
 
 
 def follow(client: Client) -> None:
-    """Redraw until interrupted. Once Roost has answered, its absence is shown and waited out."""
+    """Redraws until Ctrl-C. Only the first request may fail: later errors are shown and retried."""
     console = _console()
     view: RenderableType = render(client.status(), console)
     with (
@@ -95,10 +95,10 @@ class _Painter:
     def bar(self, bar: Bar) -> Iterator[Text]:
         yield Text.assemble(_text(f"{bar['node']} {bar['device']}: "), _text(bar["summary"], "dim"))
         drawn, legend = Text(), []
-        turns = itertools.cycle(MODEL_GLYPHS)
-        for segment, cells in zip(bar["segments"], self._shares(bar["segments"]), strict=True):
+        model_glyphs = itertools.cycle(MODEL_GLYPHS)
+        for segment, cells in zip(bar["segments"], self._widths(bar["segments"]), strict=True):
             kind, name = segment["kind"], segment["name"]
-            glyph = (GLYPHS.get(kind) or next(turns)).translate(self._glyphs)
+            glyph = (GLYPHS.get(kind) or next(model_glyphs)).translate(self._glyphs)
             style = self._colours[name] if kind in ("model", "parked") else "dim"
             drawn.append(glyph * cells, style)
             label = f" {name}{' (parked)' if kind == 'parked' else ''} {segment['size']}"
@@ -123,8 +123,8 @@ class _Painter:
             doing,
         )
 
-    def _shares(self, segments: list[Segment]) -> list[int]:
-        """Cells for each segment. Even the smallest gets one, at the largest one's expense."""
+    def _widths(self, segments: list[Segment]) -> list[int]:
+        """Cells for each segment. Any that is not empty gets at least one, from the largest."""
         total = sum(segment["bytes"] for segment in segments) or 1
         cells = [max(s["bytes"] > 0, round(s["bytes"] * self._cells / total)) for s in segments]
         largest = cells.index(max(cells))
@@ -133,7 +133,7 @@ class _Painter:
 
 
 def _console() -> Console:
-    """Into a pipe, lines are left whole."""
+    """Output to a pipe gets a wide console, so that its lines are not wrapped."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
@@ -150,5 +150,5 @@ def _table(rows: Sequence[Sequence[object]], heads: Sequence[str] = ()) -> Table
 
 
 def _text(value: object, style: str = "") -> Text:
-    """Never markup, and with control characters spelled out so that a terminal obeys none."""
+    """Literal text: rich reads no markup in it, and control characters are escaped."""
     return Text(printable(str(value)), style)

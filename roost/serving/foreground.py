@@ -12,8 +12,7 @@ from fit.launch import Engine
 from placement.config.catalogue import Catalogue
 from placement.errors import RoostError
 from placement.models import store
-from roost.cli.commands.apply import describe
-from roost.cli.profiles import profile_notices
+from roost.cli.catalogue_file import describe_changes, profile_notices
 from roost.client import Client, NotRunning
 from roost.doctor.engines import start_notices
 from roost.serving.cluster_options import ClusterOptions
@@ -102,7 +101,9 @@ def serve_on_cluster(
                     " Change it with `roost apply` or --replace, or stop it with `roost down`."
                 )
             if (changes := joining.redeploy(application, catalogue, options.digest())) is not None:
-                print(describe(changes) if changes else "Roost already runs with this file.")
+                print(
+                    describe_changes(changes) if changes else "Roost already runs with this file."
+                )
                 return
             say("The options, the keys or the engines have changed, so Roost is started again.")
             joining.delete(application)

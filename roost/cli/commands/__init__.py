@@ -1,5 +1,1 @@
-"""One module for each `roost` command, with `add_arguments(parser)` and `run(args)`."""
-
-from pathlib import Path
-
-DEFAULT_CONFIG = Path("models.yaml")
+"""One module for each command, with `add_arguments(parser)` and `run(args) -> exit status`."""

@@ -16,25 +16,32 @@ from placement.config.yaml_tree import TreeError, read_tree
 from placement.errors import InputError, ModelError
 from placement.models import store
 from placement.models.store.folders import entries_under
-from roost.cli.housekeeping import add_shared_arguments, apply_if_served, chosen_file, next_step
+from roost.cli.catalogue_file import (
+    add_file_options,
+    apply_if_served,
+    next_step,
+)
+from roost.cli.options import (
+    config_file,
+)
 from roost.cli.printing import printable, warn
 from roost.client import Client
 from serve_apps.engines import config_reader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", metavar="NAME", help="default: after its file")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="default: its file's name")
     parser.add_argument("source", metavar="SOURCE", help="a file, a folder or hf://org/repo")
     parser.add_argument("--name", dest="named", metavar="NAME", help=argparse.SUPPRESS)
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="such as context=8192"
     )
     parser.add_argument("--force", action="store_true", help="add it without reading its header")
-    add_shared_arguments(parser)
+    add_file_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    file, client, settings = chosen_file(args), Client(args.url), dict(map(_setting, args.set))
+    file, client, settings = config_file(args), Client(args.url), dict(map(_setting, args.set))
     found = entries_under([args.source], warn)
     if name := args.name or args.named:
         if len(found) > 1:
@@ -58,15 +65,15 @@ def run(args: argparse.Namespace) -> int:
         warn(problem)
     applied = apply_if_served(client, file)
     report = {"file": str(file), "added": list(added), "applied": applied}
-    said = f"Added to {file}: {', '.join(added)}\n{next_step(file, applied)}"
-    print(json.dumps(report) if args.json else said)
+    message = f"Added to {file}: {', '.join(added)}\n{next_step(file, applied)}"
+    print(json.dumps(report) if args.json else message)
     return 0
 
 
 def _problem(
     name: str, entry: dict[str, Any], before: Catalogue, file: Path, force: bool
 ) -> str | None:
-    """A bad setting is the same for every model, so that raises instead."""
+    """Why this model cannot be added. A bad --set raises instead, as it affects every model."""
     if before.resolve(name) or before.resolve_profile(name):
         return f"{file} already has {name!r}; to add it again, run `roost add NAME SOURCE`"
     alone = {"models": {name: entry}, "engines": before.engines}
@@ -80,10 +87,10 @@ def _problem(
 
 
 def _path(source: str, file: Path) -> str:
-    """A path as typed here, made to mean the same in the file."""
+    """Rewrites a path typed in this folder so that it names the same file from models.yaml."""
     if not isinstance(path := parse_source(source), Path):
         return source
-    # Links are kept, as in the file: a shard's siblings are found by its name.
+    # Symbolic links stay unresolved, because a model's other shards are found by this one's name.
     path, folder = Path(os.path.expanduser(path)).absolute(), file.absolute().parent  # noqa: PTH111
     return f"./{path.relative_to(folder)}" if path.is_relative_to(folder) else str(path)
 

@@ -5,43 +5,44 @@ import json
 import shlex
 import signal
 import sys
-from pathlib import Path
 
 from placement.config.catalogue import Catalogue, load_catalogue
 from placement.errors import RoostError
-from roost.cli.commands import DEFAULT_CONFIG
+from roost.cli.options import (
+    add_config_option,
+    add_json_option,
+    optional_config_file,
+)
 from serve_apps.engines.checks import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="default: ./models.yaml, if there is one"
-    )
+    add_config_option(parser, ", if there is one")
     parser.add_argument(
         "--fix", action="store_true", help="compile llama.cpp, and install vLLM if it is needed"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from roost.doctor.examination import examine
 
-    config = args.config or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None)
+    config = optional_config_file(args)
     catalogue = load_catalogue(config) if config else Catalogue(models={})
     findings = examine(catalogue, config)
     ran: list[dict[str, object]] = []
     tried: set[tuple[str, str]] = set()
-    # One mend can uncover the next, as a new vLLM lacks its prebuilt kernels.
+    # Two rounds, because one fix can reveal another: a newly installed vLLM lacks its kernels.
     for _ in range(2 if args.fix else 0):
         if due := [f for f in findings if f.mend and (f.subject, f.message) not in tried]:
             tried |= {(finding.subject, finding.message) for finding in due}
             for finding in due:
-                ran.append(_mend(finding))
+                ran.append(_run_fix(finding))
                 if finding.changes_speed and not ran[-1]["status"]:
                     _tune(catalogue)
             findings = examine(catalogue, config)
-    mended = not any(each["status"] for each in ran)
-    healthy = mended and all(finding.level != "error" for finding in findings)
+    fixed = not any(each["status"] for each in ran)
+    healthy = fixed and all(finding.level != "error" for finding in findings)
     if args.json:
         print(json.dumps({"ok": healthy, "findings": list(map(_as_json, findings)), "ran": ran}))
     else:
@@ -49,10 +50,10 @@ def run(args: argparse.Namespace) -> int:
     return 0 if healthy else 1
 
 
-def _mend(finding: Finding) -> dict[str, object]:
+def _run_fix(finding: Finding) -> dict[str, object]:
     assert finding.mend
     status = 0
-    # A `kill` then ends the compilers too, as Ctrl-C does.
+    # Treat SIGTERM like Ctrl-C, so that `kill` also ends the compilers that the fix started.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         finding.mend()
@@ -65,7 +66,7 @@ def _mend(finding: Finding) -> dict[str, object]:
 
 
 def _tune(catalogue: Catalogue) -> None:
-    """The new engine is in use whether or not this works."""
+    """Measures the newly built engine. A failure is only reported: the engine is usable anyway."""
     from serve_apps import selftest
 
     print("roost: measuring it, for about a minute", file=sys.stderr)

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     if args.undo:
         print(f"{name} takes models again.")
         return 0
-    told: set[str] = set()
+    announced: set[str] = set()
     while True:
         status = client.status()
         node = node_in(status, name)
@@ -42,12 +42,12 @@ def run(args: argparse.Namespace) -> int:
                 f"{name} takes no new models, but these go on serving there:{reasons}\n"
                 "Stop them with --force, or give the drain up with --undo."
             )
-        if models != told and models:
+        if models != announced and models:
             print(f"Waiting for {', '.join(sorted(models))} to leave {name}.", flush=True)
-        told = models
+        announced = models
         time.sleep(POLL_S)
 
 
 def node_in(status: ClusterStatus, name: str) -> NodeStatus | None:
-    """None for a node that is not in service."""
+    """The named node's status, or None if that node is not in service."""
     return next((n for n in status["nodes"] if n["name"] == name), None)

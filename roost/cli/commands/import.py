@@ -8,7 +8,14 @@ from placement.config.catalogue.editing import Draft, editing
 from placement.config.catalogue.names import folded
 from placement.errors import InputError
 from placement.storage.files import replace_file
-from roost.cli.housekeeping import add_shared_arguments, apply_if_served, chosen_file, next_step
+from roost.cli.catalogue_file import (
+    add_file_options,
+    apply_if_served,
+    next_step,
+)
+from roost.cli.options import (
+    config_file,
+)
 from roost.cli.printing import printable
 from roost.client import Client
 from roost.importing import llama_swap, ollama
@@ -27,15 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Ollama's folder of models, or llama-swap's config; default: this machine's Ollama",
     )
     parser.add_argument("--dry-run", action="store_true", help="print the file, and write nothing")
-    add_shared_arguments(parser)
+    add_file_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    origin, file, client = (
-        args.origin or ollama.default_store(),
-        chosen_file(args),
-        Client(args.url),
-    )
+    origin = args.origin or ollama.default_store()
+    file, client = config_file(args), Client(args.url)
     if origin.is_dir():
         imported = ollama.read_store(origin, file.absolute().parent / TEMPLATES)
     else:
@@ -43,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     if not imported.models:
         raise InputError("\n".join([f"{origin} has no model to import.", *_notes(imported)]))
     with editing(file, create=True) as draft:
-        _yield_to(draft, imported)
+        _drop_conflicts(draft, imported)
         draft.add("models", imported.models)
         draft.add("engines", imported.engines)
         draft.checked()
@@ -66,27 +70,27 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _yield_to(draft: Draft, imported: Imported) -> None:
-    """What the file has already is never changed, and of two alike names the first stands."""
+def _drop_conflicts(draft: Draft, imported: Imported) -> None:
+    """Drops whatever would change the file's own entries. Of two equal names, the first wins."""
     before, taken = draft.before, set()
 
-    def claim(name: str) -> bool:
+    def take(name: str) -> bool:
         free = not (folded(name) in taken or before.resolve(name) or before.resolve_profile(name))
         taken.add(folded(name))
         return free
 
-    for name in [name for name in imported.models if not claim(name)]:
+    for name in [name for name in imported.models if not take(name)]:
         del imported.models[name]
         imported.notes = [note for note in imported.notes if note["model"] != name]
         imported.note(name, "not imported: another model already has this name")
     for name, entry in imported.models.items():
         for alias in [a for a in entry.get("aliases", ()) if folded(a) != folded(name)]:
-            if not claim(alias):
+            if not take(alias):
                 entry["aliases"].remove(alias)
                 imported.note(name, f"the alias {alias} is left out: it means another model")
     used = {entry.get("engine") for entry in imported.models.values()}
     for engine, settings in list(imported.engines.items()):
-        # Another program would change the models that the file has, too.
+        # Setting an engine's binary would also change how the file's own models run.
         binary = settings.get("binary") if before.models else None
         if binary and engine not in before.engines:
             imported.note(None, f"to go on with {binary}, set `engines.{engine}.binary`")

@@ -9,6 +9,9 @@ from typing import Any
 
 from placement.storage.home import roost_state
 from placement.storage.named_keys import KeyStore, digest, new_key
+from roost.cli.options import (
+    add_json_option,
+)
 from roost.client import Client, NotRunning, add_url_argument
 
 ACTIONS = {
@@ -25,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         subparser = actions.add_parser(action, help=summary, description=summary)
         if action != "list":
             subparser.add_argument("name", metavar="NAME")
-        subparser.add_argument("--json", action="store_true", help="print one JSON document")
+        add_json_option(subparser)
         add_url_argument(subparser)
 
 
@@ -34,7 +37,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         answer = client.keys() if args.action == "list" else client.change_key(args.action, name)
     except NotRunning:
-        # Whoever names a Roost must not be told that a key is revoked while it works there.
+        # If the user named a Roost, editing the local file instead could report a key as revoked
+        # while that Roost still accepts it.
         if args.url or os.environ.get("ROOST_URL"):
             raise
         store = KeyStore(roost_state())
@@ -56,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _offline(store: KeyStore, action: str, name: str) -> dict[str, Any]:
-    """The answer that a running Roost would give."""
+    """Works on the key file directly, and returns the JSON that a running Roost would."""
     if action == "list":
         return {"keys": store.listing(), "unreached": []}
     if action == "revoke":

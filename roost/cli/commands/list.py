@@ -11,26 +11,37 @@ from placement.config.catalogue import load_catalogue
 from placement.errors import InputError
 from placement.models.store.usage import files_bytes, folder_bytes, holdings_of, unused_conversions
 from placement.storage.home import roost_home
-from roost.cli.housekeeping import add_shared_arguments, chosen_file, is_served, served_file
-from roost.cli.printing import printable
+from roost.cli.catalogue_file import (
+    add_file_options,
+    is_served,
+    served_file,
+)
+from roost.cli.options import (
+    config_file,
+)
+from roost.cli.printing import aligned, printable
 from roost.client import Client, NotRunning, Refused
 
 Json = dict[str, Any]
-add_arguments = add_shared_arguments
+add_arguments = add_file_options
 
 
 def run(args: argparse.Namespace) -> int:
     client = Client(args.url)
-    file: Path | None = chosen_file(args)
-    if not args.config and (args.url or not client.local or not chosen_file(args).exists()):
+    file: Path | None = config_file(args)
+    if not args.config and (args.url or not client.local or not config_file(args).exists()):
         file = served_file(client)
-    listed = _from_file(file, client) if file and (args.config or file.exists()) else _live(client)
+    listed = (
+        _from_file(file, client)
+        if file and (args.config or file.exists())
+        else _from_status(client)
+    )
     print(json.dumps(listed) if args.json else _render(listed))
     return 0
 
 
-def _live(client: Client) -> Json:
-    """With no file at hand, such as for another machine's Roost, there is only its status."""
+def _from_status(client: Client) -> Json:
+    """The list from status alone, for a Roost on another machine or one started with no file."""
     try:
         models = client.status()["models"]
     except NotRunning as error:
@@ -79,9 +90,8 @@ def _render(listed: Json) -> str:
     keys = [key for key in heads if any(model.get(key) for model in listed["models"])]
     rows = [[heads[key] for key in keys]]
     rows += [[_cell(model[key]) for key in keys] for model in listed["models"]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if keys else []
-    return "\n".join((lines or ["There are no models. `roost add` adds one."]) + _disk(listed))
+    lines = aligned(rows) if keys else ["There are no models. `roost add` adds one."]
+    return "\n".join(lines + _disk(listed))
 
 
 def _cell(value: str | int | None) -> str:

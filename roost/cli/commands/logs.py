@@ -9,7 +9,10 @@ from typing import Any
 from placement.config.catalogue import load_catalogue
 from placement.errors import InputError, RoostError
 from placement.storage.home import roost_home
-from roost.cli.commands import DEFAULT_CONFIG
+from roost.cli.options import (
+    DEFAULT_CONFIG,
+    add_json_option,
+)
 from roost.cli.printing import printable
 from roost.client import Client, NotRunning, add_url_argument
 from serve_apps.engines.process.log import read_logs
@@ -20,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-n", "--lines", type=int, default=200, help="of each start; default: %(default)s"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json_option(parser)
     add_url_argument(parser)
 
 
@@ -33,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     except NotRunning as error:
         if not client.local:
             raise
-        found = _left_here(args.model, args.lines)
+        found = _from_disk(args.model, args.lines)
         if not found["logs"]:
             raise RoostError(f"This machine has no log of {args.model}. {error}") from None
     if args.json:
@@ -54,8 +57,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _left_here(name: str, lines: int) -> dict[str, Any]:
-    """The logs outlast Roost, and are most wanted when it has stopped."""
+def _from_disk(name: str, lines: int) -> dict[str, Any]:
+    """This machine's log files, in the form that a running Roost would return them."""
     logs = read_logs(roost_home() / "logs", name, lines)
     if not logs and DEFAULT_CONFIG.exists():
         name = load_catalogue(DEFAULT_CONFIG).resolve(name) or name

@@ -5,37 +5,41 @@ import json
 from pathlib import Path
 from typing import Any
 
-from roost.cli.commands import DEFAULT_CONFIG
+from roost.cli.options import (
+    add_config_option,
+    add_json_option,
+    config_file,
+)
 from roost.cli.plan_text import render
 
-REFUSED = 3
+EXIT_REFUSED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="a model's name or alias")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="default: ./models.yaml")
+    add_config_option(parser)
     parser.add_argument(
         "--hardware",
         type=Path,
         metavar="FILE",
-        help="plan on imagined hardware (default: the running cluster, else this machine)",
+        help="plan on hypothetical hardware (default: the running cluster, else this machine)",
     )
     parser.add_argument(
         "--url", help="of the running Roost (default: ROOST_URL, else the local one)"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     answer = None if args.hardware else _from_the_cluster(args)
     if answer is None:
-        answer = _from_files(args.name, args.config or DEFAULT_CONFIG, args.hardware)
+        answer = _from_files(args.name, config_file(args), args.hardware)
     print(json.dumps(answer, indent=2) if args.json else render(answer))
-    return 0 if answer["outcome"] == "plan" else REFUSED
+    return 0 if answer["outcome"] == "plan" else EXIT_REFUSED
 
 
 def _from_the_cluster(args: argparse.Namespace) -> dict[str, Any] | None:
-    """None if no Roost runs and the user named none."""
+    """The running Roost's answer. None if none runs and --url was not given."""
     from roost.client import Client, NotRunning
 
     client = Client(args.url)

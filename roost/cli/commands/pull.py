@@ -15,7 +15,11 @@ from placement.errors import InputError, ModelError
 from placement.models.store import fetch, inspect
 from placement.models.store.fetching import verified_digest
 from placement.models.store.sources import concerning
-from roost.cli.commands import DEFAULT_CONFIG
+from roost.cli.options import (
+    add_config_option,
+    add_json_option,
+    config_file,
+)
 from serve_apps.engines import config_reader
 
 
@@ -23,46 +27,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help="a model in the file, or a source; default: all"
     )
-    parser.add_argument("--config", type=Path, default=DEFAULT_CONFIG, metavar="FILE")
+    add_config_option(parser)
     parser.add_argument(
         "--update", action="store_true", help="move hf:// sources to their newest commit"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     """One model's failure does not stop the others."""
-    catalogue, models = _chosen(args.names, args.config)
+    catalogue, models = _chosen(args.names, config_file(args))
     installed = cache(lambda engine: _is_installed(engine, catalogue))
-    ask = config_reader(catalogue.engines)
+    read_config = config_reader(catalogue.engines)
     results: list[dict[str, object]] = []
     for name, spec in models.items():
         try:
             if args.update:
                 _update(spec)
-            usable = inspect(spec, ask).shapes
+            usable = inspect(spec, read_config).shapes
+            # Fetch for the best engine that can run the model here, else for the last resort.
             *better, last = preferred_engines(spec.rules.engine, gpu=True)
             better = [] if spec.device == "cpu" else [each for each in better if each in usable]
             engine = next(filter(installed, better), last)
-            files = fetch(spec, engine, ask)
+            files = fetch(spec, engine, read_config)
             sha256 = verified_digest(spec)
         except ModelError as error:
             print(f"roost: {name}: {str(error).removeprefix(f'{name}: ')}", file=sys.stderr)
             results.append({"model": name, "error": str(error)})
             continue
         size = sum(path.stat().st_size for path in files.weights)
+        path = str(files.path)
         results.append(
-            {
-                "model": name,
-                "engine": engine,
-                "path": str(files.path),
-                "bytes": size,
-                "sha256": sha256,
-            }
+            {"model": name, "engine": engine, "path": path, "bytes": size, "sha256": sha256}
         )
         if not args.json:
             print(f"{name}: ready for {engine}, {format_size(size)}")
-            print(f"  path: {files.path}\n  sha256: {sha256}", flush=True)
+            print(f"  path: {path}\n  sha256: {sha256}", flush=True)
     if args.json:
         print(json.dumps({"models": results}))
     return ModelError.exit_code if any("error" in result for result in results) else 0

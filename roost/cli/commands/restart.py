@@ -9,6 +9,7 @@ from roost.cli.commands.drain import POLL_S, node_in
 from roost.client import Client, NotRunning, Refused, add_url_argument
 
 RETURN_S = 180.0
+"""How long a node may be out of service. The time that its drain takes does not count."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def _restart(client: Client, node: str) -> None:
     deadline = time.monotonic() + RETURN_S
     while time.monotonic() < deadline:
         time.sleep(POLL_S)
-        # The gateway that is asked may be the one that restarts, and the controller too.
+        # Errors are expected: the restart may take down this very gateway, or the controller.
         with suppress(NotRunning, Refused):
             if found := node_in(client.status(), name):
                 if found["boot"] != boots.get(name):

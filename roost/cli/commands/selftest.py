@@ -4,27 +4,25 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
-from pathlib import Path
 
 from fit.units import format_duration, format_size
 from placement.config.catalogue import load_catalogue
-from roost.cli.commands import DEFAULT_CONFIG
+from roost.cli.options import (
+    add_config_option,
+    add_json_option,
+    optional_config_file,
+)
 from serve_apps.selftest import selftest
 from serve_apps.selftest.report import Report, Trial
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config",
-        type=Path,
-        metavar="FILE",
-        help="for its `engines`; default: ./models.yaml, if there is one",
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_config_option(parser, ", if there is one; only its `engines` are used")
+    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = args.config or (DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else None)
+    config = optional_config_file(args)
     settings = load_catalogue(config).engines if config else {}
     report = selftest(settings, lambda line: print(line, file=sys.stderr, flush=True))
     print(json.dumps({"ok": report.ok, **asdict(report)}) if args.json else _render(report))
@@ -34,7 +32,9 @@ def run(args: argparse.Namespace) -> int:
 def _render(report: Report) -> str:
     lines = [f"{report.engine}: {report.build}", ""]
     for trial in report.trials:
-        lines.append(f"{trial.model} on {' and '.join(trial.gpus) or 'the CPU'}, {_way(trial)}")
+        lines.append(
+            f"{trial.model} on {' and '.join(trial.gpus) or 'the CPU'}, {_settings(trial)}"
+        )
         if trial.start_s and trial.decode_tokens_s:
             lines.append(
                 f"  starts in {format_duration(trial.start_s)}; tokens a second: "
@@ -59,7 +59,7 @@ def _render(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _way(trial: Trial) -> str:
+def _settings(trial: Trial) -> str:
     launch = trial.launch
     details = {
         f"batch {launch.ubatch}": not launch.gpu_layers,
@@ -69,4 +69,4 @@ def _way(trial: Trial) -> str:
         f"{launch.kv_type} KV": launch.kv_type != "f16",
         "no flash attention": not launch.flash_attn,
     }
-    return ", ".join(words for words, holds in details.items() if holds)
+    return ", ".join(words for words, applies in details.items() if applies)

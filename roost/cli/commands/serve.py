@@ -1,4 +1,4 @@
-"""`roost serve`: check what can be checked at once, then run Roost until it is told to stop."""
+"""`roost serve`: check the options and the catalogue, then run Roost until it is stopped."""
 
 import argparse
 import tempfile
@@ -11,7 +11,9 @@ from placement.config.quantities import parse_size
 from placement.errors import InputError, RoostError
 from placement.models.store.folders import entries_under
 from placement.storage.home import roost_home
-from roost.cli.commands import DEFAULT_CONFIG
+from roost.cli.options import (
+    DEFAULT_CONFIG,
+)
 from roost.cli.printing import warn
 from roost.serving.cluster_options import ClusterOptions
 from roost.serving.detach import detach
@@ -21,6 +23,7 @@ from serve_apps.addresses import DEFAULT_PORT
 from serve_apps.sockets import SOCKETS_PARENT
 
 START_BYTES = 2 * MiB
+"""The free disk space that a start needs in each folder that it writes to."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    file = _file(args.models)
+    file = _catalogue_file(args.models)
     catalogue = load_catalogue(file) if file else catalogue_from(entries_under(args.models, warn))
     try:
         ram_limit_bytes = None if args.ram is None else parse_size(args.ram)
@@ -78,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _require_disk(folder: Path, advice: str) -> None:
-    """Ray would wait half a minute for files that it could not write. A quota counts too."""
+    """Fails now, where Ray would wait half a minute. A real write also detects a full quota."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as trial:
@@ -87,8 +90,8 @@ def _require_disk(folder: Path, advice: str) -> None:
         raise RoostError(f"cannot write to {folder}: {error.strerror}. {advice}") from None
 
 
-def _file(names: list[str]) -> Path | None:
-    """The catalogue to read; None if `names` are models."""
+def _catalogue_file(names: list[str]) -> Path | None:
+    """The YAML file to serve, or None if the arguments name models or folders instead."""
     files = [name for name in names if name.lower().endswith((".yaml", ".yml"))]
     if names and not files:
         return None

@@ -1,22 +1,22 @@
-"""`roost simulate`: replay a trace on imagined hardware."""
+"""`roost simulate`: replay a trace on hypothetical hardware."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
 
-from roost.cli.commands import DEFAULT_CONFIG
-from roost.cli.trace_options import TRACE_HELP, add_trace_options, trace_of
+from roost.cli.options import (
+    TRACE_HELP,
+    add_config_option,
+    add_json_option,
+    add_trace_options,
+    config_file,
+    trace_of,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--config",
-        type=Path,
-        default=DEFAULT_CONFIG,
-        metavar="FILE",
-        help="default: ./models.yaml; a source may be a shape such as named:llama-3.1-8b:Q4_K_M",
-    )
+    add_config_option(parser, "; a source may be a shape such as named:llama-3.1-8b:Q4_K_M")
     parser.add_argument("--hardware", type=Path, required=True, metavar="FILE")
     parser.add_argument("--trace", type=Path, required=True, metavar="FILE", help=TRACE_HELP)
     add_trace_options(parser)
@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "floor, or all",
     )
     parser.add_argument(
-        "--seed", type=int, default=0, help="shares out the rows of a trace that names no models"
+        "--seed", type=int, default=0, help="assigns models to the rows of a trace that names none"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,9 +38,10 @@ def run(args: argparse.Namespace) -> int:
     from placement.config.yaml_file import load_record
     from placement.simulator import POLICIES, simulate
 
-    trace = trace_of(args).for_models(load_record(args.config, Catalogue), args.seed, args.by_rank)
+    config = config_file(args)
+    trace = trace_of(args).for_models(load_record(config, Catalogue), args.seed, args.by_rank)
     summaries = [
-        simulate(args.config, args.hardware, trace, policy=policy, seed=args.seed).summary()
+        simulate(config, args.hardware, trace, policy=policy, seed=args.seed).summary()
         | {"trace": trace.summary()}
         for policy in (POLICIES if args.policy == "all" else [args.policy])
     ]

@@ -7,22 +7,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from placement.errors import InputError
-from roost.cli.commands import DEFAULT_CONFIG
-from roost.cli.trace_options import TRACE_HELP, add_trace_options, trace_of
+from roost.cli.options import (
+    TRACE_HELP,
+    add_config_option,
+    add_json_option,
+    add_trace_options,
+    config_file,
+    trace_of,
+)
+from roost.cli.printing import aligned
 
 if TYPE_CHECKING:
     from placement.sizing.report import Table
     from roost.api.sizing import Sizing
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
-PASSED_ON = "rate requests tokens percentile whole_answer weights repeats thorough seed by_rank"
+SIZE_OPTIONS = "rate requests tokens percentile whole_answer weights repeats thorough seed by_rank"
+"""Passed to `roost.size` under the same names, and only if given, so that its defaults apply."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--config", type=Path, default=DEFAULT_CONFIG, metavar="FILE", help="default: ./models.yaml"
-    )
+    add_config_option(parser)
     add("--machines", type=Path, required=True, metavar="FILE", help="candidates, with your prices")
     add(
         "--target", required=True, metavar="TIME", help="the longest time to a first token, like 5s"
@@ -48,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=int, metavar="N", help="simulations at once (default: one for each core)")
     add("--ray-address", metavar="ADDRESS", help="run them on this Ray cluster")
     add("--plot", type=Path, metavar="FILE", help="draw latency against price, as PNG, SVG or PDF")
-    add("--json", action="store_true", help="print one JSON document")
+    add_json_option(parser)
     add_trace_options(parser)
 
 
@@ -66,14 +72,14 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and not find_spec("matplotlib"):
         raise InputError("--plot needs Matplotlib; run `scripts/install notebooks`")
     given = {
-        name: value for name in PASSED_ON.split() if (value := getattr(args, name)) is not None
+        name: value for name in SIZE_OPTIONS.split() if (value := getattr(args, name)) is not None
     }
     sizing = size(
-        args.config,
+        config_file(args),
         args.machines,
         trace_of(args) if args.trace else None,
         target=args.target,
-        measured=this_machine(load_record(args.config, Catalogue)) if args.measured else None,
+        measured=this_machine(load_record(config_file(args), Catalogue)) if args.measured else None,
         workers=args.workers,
         ray_address=args.ray_address,
         **given,
@@ -108,6 +114,4 @@ def render(sizing: "Sizing") -> str:
 
 
 def _aligned(table: "Table") -> list[str]:
-    rows = [table[0], *table[1]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return aligned([table[0], *table[1]])

@@ -8,7 +8,7 @@ import yaml
 from placement.config.catalogue import Catalogue, load_catalogue
 from placement.config.catalogue.profiles import Unbounded, longest_chars, validator_of
 from placement.errors import InputError
-from roost.cli.profiles import profile_notices
+from roost.cli.catalogue_file import profile_notices
 
 TEXT = {"type": "string", "maxLength": 10}
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from roost.cli import main
-from roost.cli.corpus import read_corpus
+from roost.cli.commands.corpus import read_corpus
 from tests import ROOT
 from tests.support.models import smol_gguf
 from tests.support.running import Roost, eventually

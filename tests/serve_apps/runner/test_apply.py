@@ -46,7 +46,7 @@ def test_a_file_from_another_machine_means_what_it_did_where_roost_started(
     pid = ready(roost, "beside")["pid"]
     # On a laptop, the home folder is another, and Roost's machine does not have the file.
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("roost.cli.commands.apply.file_digest", lambda _: "0" * 64)
+    monkeypatch.setattr("roost.cli.catalogue_file.file_digest", lambda _: "0" * 64)
     assert roost_command("apply", write(tmp_path, models)) == (0, "Applied; no model changed.\n")
     assert ready(roost, "beside")["pid"] == pid
 

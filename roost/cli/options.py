@@ -1,12 +1,31 @@
-"""The options that say how a trace file is read, for `roost simulate` and `roost size`."""
+"""The options that several commands share."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from placement.simulator.traces.trace import Trace
 
+DEFAULT_CONFIG = Path("models.yaml")
 TRACE_HELP = "CSV or JSON lines with each request's time, model, input tokens and output tokens"
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def add_config_option(parser: argparse.ArgumentParser, note: str = "") -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help=f"default: ./models.yaml{note}")
+
+
+def config_file(args: argparse.Namespace) -> Path:
+    return Path(args.config or DEFAULT_CONFIG)
+
+
+def optional_config_file(args: argparse.Namespace) -> Path | None:
+    """For a command that works without a file: None if none is named and the default is absent."""
+    return config_file(args) if args.config or DEFAULT_CONFIG.exists() else None
 
 
 def add_trace_options(parser: argparse.ArgumentParser) -> None:

@@ -200,11 +200,13 @@ def slowed(engine: Engine, gpu: Pool, prefill: float, decode: float) -> GpuSpeed
 def _selftest_s(engine: Engine, card: Card) -> tuple[float, float]:
     """The modelled times for each token of the selftest's prompt, and of its answer."""
     launch, tokens = Launch(engine=engine, context=0), SELFTEST_PROMPT_TOKENS
-    modelled = gpu_pace(SELFTEST_SHAPE, launch, card, Offload(), efficiency(engine, card, None))
+    modelled = gpu_pace(
+        SELFTEST_SHAPE, launch, card, WeightsInRam(), efficiency(engine, card, None)
+    )
     return modelled.prefill_s(tokens) / tokens, modelled.decode_token_s
 
 
-class Offload(NamedTuple):
+class WeightsInRam(NamedTuple):
     """The shares of a model's weights that are in RAM, and the time to read a byte there."""
 
     dense: float = 0.0
@@ -213,7 +215,7 @@ class Offload(NamedTuple):
 
 
 def gpu_pace(
-    shape: ModelShape, launch: Launch, card: Card, offload: Offload, fitted: Efficiency
+    shape: ModelShape, launch: Launch, card: Card, offload: WeightsInRam, fitted: Efficiency
 ) -> Pace:
     """The stages of a split run one after another, so only tensor parallelism gains speed."""
     dims, blocks, ranks = shape.dims, shape.before[-1], launch.tensor_parallel

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fit.cards import Card, card_of
 from fit.engines import DESCRIPTIONS
-from fit.gpu_pace import Efficiency, Offload, Pace, efficiency, gpu_pace
+from fit.gpu_pace import Efficiency, Pace, WeightsInRam, efficiency, gpu_pace
 from fit.launch import Engine, Launch
 from fit.shape import ModelShape
 from fit.snapshot import NodeView, Pool, Speeds
@@ -99,7 +99,7 @@ def pace(
         byte_s = decode_s / shape.active_bytes
         if launch.cpu_offload_bytes:
             byte_s = 1 / (fitted.bus_of(machine.card) * launch.tensor_parallel)
-        offload = Offload(*ram_shares(shape, launch), byte_s)
+        offload = WeightsInRam(*ram_shares(shape, launch), byte_s)
         found = gpu_pace(shape, launch, machine.card, offload, fitted)
     else:
         found = Pace(prefill_s, decode_s, batch_token_s=2 * prefill_s)

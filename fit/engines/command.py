@@ -11,7 +11,7 @@ class Command(Description):
     file_format = "any"
     kv_types = ("f16",)
     eight_bit_kv_type = "f16"
-    abilities = Capabilities(gpu=True)
+    capabilities = Capabilities(gpu=True)
     # Assumed, until a model's first start has been timed.
     cpu_start = Transfer(2.0, 1 * GiB)
     gpu_start = Transfer(20.0, 1 * GiB)

@@ -19,7 +19,7 @@ class Description(ABC):
     file_format: FileFormat
     kv_types: Collection[str]
     eight_bit_kv_type: str
-    abilities: Capabilities
+    capabilities: Capabilities
     """Those of a full GPU build, which imagined hardware is taken to have."""
     cpu_start: Transfer
     gpu_start: Transfer

@@ -59,7 +59,7 @@ class LlamaCpp(Description):
     file_format = "gguf"
     kv_types = KV_BLOCK_BYTES
     eight_bit_kv_type = "q8_0"
-    abilities = Capabilities(
+    capabilities = Capabilities(
         gpu=True,
         layer_offload=True,
         expert_offload=True,
@@ -221,7 +221,7 @@ class LlamaCpp(Description):
     ) -> list[Step]:
         """Experts go first, so KV and the other tensors keep the GPU."""
         layers = self.all_layers(shape)
-        experts = experts and self.abilities.expert_offload
+        experts = experts and self.capabilities.expert_offload
         cpu_moe = shape.layers if experts and shape.expert_bytes else 0
         steps = [Step(context, layers, count) for count in range(1, cpu_moe + 1)]
         most = layers if frame.cpu_devices else layers - 1

@@ -9,8 +9,8 @@ from fit.units import MiB
 
 
 class LlamaCppPython(LlamaCpp):
-    abilities = replace(
-        LlamaCpp.abilities, expert_offload=False, multi_node=False, larger_pool=False
+    capabilities = replace(
+        LlamaCpp.capabilities, expert_offload=False, multi_node=False, larger_pool=False
     )
     shared_pool = prompt_cache = applies_loras = mixes_loras = False
     process_bytes = 76 * MiB

@@ -70,7 +70,7 @@ class Vllm(Description):
     file_format = "safetensors"
     kv_types = VLLM_KV_TYPES
     eight_bit_kv_type = "fp8"
-    abilities = Capabilities(
+    capabilities = Capabilities(
         cpu=False,
         gpu=True,
         layer_offload=True,

@@ -1,4 +1,4 @@
-"""Every choice in one unit: expected seconds of users' waiting."""
+"""The cost model, which prices every choice in expected seconds of users' waiting."""
 
 from math import exp
 
@@ -14,23 +14,23 @@ TYPICAL_OUTPUT_TOKENS = 128
 FOLLOW_UPS = 2
 """Requests expected after a first one, for a model whose rate is not yet known."""
 JUST_USED_RETURNS = 0.5
-"""Returns expected of a model that was used a moment ago, beyond what its rate predicts."""
+"""How often a model that was just used is expected back, beyond what its rate predicts."""
 LONG_PROMPT_SHARE = 0.25
-"""The share of requests taken to be spread evenly over the whole context band."""
+"""The share of requests whose length is assumed to be spread evenly up to the full context."""
 EXTRA_DEVICE_SHARE = 0.05
 """What each further device adds to a request's time, in hops and in contention."""
 LEAST_VICTIM_S = 0.001
-"""No victim is free, so the cheapest set never holds one that could be spared."""
+"""Every victim costs at least this, so the cheapest set never includes a needless one."""
 BYSTANDERS = 6
 """A long start holds a GPU's room, which keeps about this many requests to other models waiting."""
 MOVE_RESTARTS = 3
 """The restarts that follow when a parked model starts elsewhere, and displaces others there."""
 SHORT_WAIT_S = 10.0
-"""A wait for a busy or protected resident that is never a reason to degrade a launch."""
+"""Up to this long, waiting for a busy or protected resident is preferred to degrading a launch."""
 
 
 def eviction_costs(resident: Resident, policy: FitPolicy) -> tuple[float, list[tuple[float, Tier]]]:
-    """What a resident's own users lose if it is stopped, and in each tier that it can park in."""
+    """What a resident's users lose if it is stopped, and if it is parked in each of its tiers."""
     placement = resident.placement
     horizon_s = policy.horizon_s
     returns = horizon_s * (
@@ -56,7 +56,7 @@ def bystanders_s(placement: Placement) -> float:
 
 
 class Prices:
-    """What the requested model's own users pay."""
+    """Prices the waiting of the requested model's own users. `demand` is their requests."""
 
     def __init__(self, request: FitRequest, policy: FitPolicy) -> None:
         self._on_disk = request.on_disk
@@ -69,11 +69,12 @@ class Prices:
         return self.waiters * DOWNLOAD.seconds(shape.weight_bytes)
 
     def slowdown_s(self, request_s: float, fastest_s: float, devices: int, replicas: int) -> float:
-        """A device shared with `replicas` of the same model gives each a part of its time."""
+        """Time lost against the fastest device. `replicas` of the model there share its time."""
         sharing = 1 + replicas + EXTRA_DEVICE_SHARE * max(0, devices - 1)
         return self.demand * (max(request_s, fastest_s) * sharing - fastest_s)
 
     def context_s(self, context: float, full_context: int, start_s: float) -> float:
+        """A restart, times the chance that some prompt is too long for `context`."""
         too_long = LONG_PROMPT_SHARE * max(0.0, 1 - context / full_context)
         return start_s * (1 - exp(-self.demand * too_long))
 

@@ -1,4 +1,4 @@
-"""A set of devices, and the best launch that given room on them allows."""
+"""A set of devices, and the search for the best launch that fits in a given room on them."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
@@ -17,46 +17,47 @@ from fit.speed import Machine, machine_of
 Rooms = Mapping[PoolState, int]
 
 
-class Fitting(NamedTuple):
-    """A launch on devices in order, with what it claims."""
+class Layout(NamedTuple):
+    """A launch assigned to devices in order, with the bytes that it claims in each pool."""
 
-    grade: int
+    level: int
     sized: Sized
     devices: Sequence[DeviceState]
     claims: dict[PoolState, int]
 
     def needs(self) -> list[MemoryNeed]:
-        return [MemoryNeed((account,), size) for account, size in self.claims.items()]
+        return [MemoryNeed((pool,), size) for pool, size in self.claims.items()]
 
 
 class DeviceSet:
-    """Its launches have grades: 0 is the best, and each later one needs less of the devices.
+    """Devices that could run the model together, with its launches by degradation level.
 
-    With `offload` the grades move weights to RAM; without, they shrink the context.
+    Level 0 is the best launch, and each later level needs less device memory. With `offload` the
+    levels move weights to RAM; without it they shrink the context.
     """
 
     def __init__(
         self,
         sizer: Sizer,
-        hosts: Sequence[NodeState],
+        nodes: Sequence[NodeState],
         devices: Sequence[DeviceState],
         frame: Frame,
         offload: Sequence[Step] | None = None,
     ) -> None:
         self.sizer = sizer
-        self.hosts = hosts
-        """The first takes the requests."""
+        self.nodes = nodes
+        """The first node takes the requests."""
         self.devices = devices
         self.frame = frame
         self.offload = offload
-        self.grades = sizer.contexts if offload is None else len(offload)
-        self._pooled = tuple([device.account for device in devices])
+        self.levels = sizer.contexts if offload is None else len(offload)
+        self._device_pools = tuple([device.pool for device in devices])
         self._evens: dict[int, Sized] = {}
-        self.accounts = {*self._pooled, *[books.ram for books in hosts]}
+        self.pools = {*self._device_pools, *[node.ram for node in nodes]}
 
     @property
     def kind(self) -> ShapeKind:
-        if len(self.hosts) > 1:
+        if len(self.nodes) > 1:
             return "across nodes"
         if self.offload is not None:
             return "offload"
@@ -64,100 +65,102 @@ class DeviceSet:
 
     @property
     def speeds(self) -> Speeds | None:
-        return self.hosts[0].node.engines[self.sizer.engine].speeds
+        return self.nodes[0].view.engines[self.sizer.engine].speeds
 
     def machine(self) -> Machine:
         gpus = [device.gpu for device in self.devices if device.gpu]
-        return machine_of(self.hosts[0].node, gpus, len(self.hosts))
+        return machine_of(self.nodes[0].view, gpus, len(self.nodes))
 
-    def rooms(self, outlook: int) -> Rooms:
-        return {account: account.rooms[outlook] for account in self.accounts}
+    def rooms(self, scope: int) -> Rooms:
+        return {pool: pool.rooms[scope] for pool in self.pools}
 
-    def step(self, grade: int) -> Step:
+    def step(self, level: int) -> Step:
         if self.offload is None:
-            return self.sizer.whole_step(grade, self.frame)
-        return self.offload[grade]
+            return self.sizer.whole_step(level, self.frame)
+        return self.offload[level]
 
-    def even(self, grade: int) -> Sized:
-        if (sized := self._evens.get(grade)) is None:
-            sized = self._evens[grade] = self.sizer.size(self.step(grade), self.frame)
+    def even(self, level: int) -> Sized:
+        """The launch at `level` with its layers divided evenly among the stages."""
+        if (sized := self._evens.get(level)) is None:
+            sized = self._evens[level] = self.sizer.size(self.step(level), self.frame)
         return sized
 
-    def needs(self, grade: int) -> list[MemoryNeed]:
-        """Exact for one stage. Several stages pool their need, whoever ends up with which layer."""
-        sized = self.even(grade)
+    def needs(self, level: int) -> list[MemoryNeed]:
+        """Exact for one stage. Several get one combined need, as no layer is assigned yet."""
+        sized = self.even(level)
         if self.frame.stages <= 1:
-            return self._fitting(grade, sized, self.devices).needs()
+            return self._layout(level, sized, self.devices).needs()
         needs = [MemoryNeed((ram,), size) for ram, size in self._host_claims(sized).items()]
-        return [MemoryNeed(self._pooled, sum(sized.device_bytes)), *needs]
+        return [MemoryNeed(self._device_pools, sum(sized.device_bytes)), *needs]
 
-    def best(self, rooms: Rooms, grade: int | None = None) -> Fitting | None:
-        """`grade` is `first_grade(rooms)`, for a caller that has it."""
-        grade = self.first_grade(rooms) if grade is None else grade
-        if grade == self.grades:
+    def best(self, rooms: Rooms, level: int | None = None) -> Layout | None:
+        """The least degraded layout that fits. `level` is `first_level(rooms)`, if known."""
+        level = self.first_level(rooms) if level is None else level
+        if level == self.levels:
             return None
-        fitting = self._arrange(grade, rooms)
-        if fitting is None:
-            # The pooled room is enough, but whole layers do not fill it.
-            later = range(grade + 1, self.grades)
+        layout = self._arrange(level, rooms)
+        if layout is None:
+            # The combined room is enough, but it cannot be divided into whole layers.
+            later = range(level + 1, self.levels)
             found = bisect_left(later, True, key=lambda g: self._arrange(g, rooms) is not None)
-            fitting = self._arrange(later[found], rooms) if found < len(later) else None
-        if fitting is None or any(size > rooms[a] for a, size in fitting.claims.items()):
+            layout = self._arrange(later[found], rooms) if found < len(later) else None
+        if layout is None or any(size > rooms[p] for p, size in layout.claims.items()):
             return None
-        return fitting
+        return layout
 
-    def first_grade(self, rooms: Rooms) -> int:
-        """The best grade for which the devices have room between them; `grades` if none."""
-        if self.grades and self._may_fit(0, rooms):
+    def first_level(self, rooms: Rooms) -> int:
+        """The best level that the devices' combined room can hold; `levels` if there is none."""
+        if self.levels and self._may_fit(0, rooms):
             return 0
-        if self.grades <= 1 or not self._may_fit(self.grades - 1, rooms):
-            return self.grades
-        return bisect_left(range(self.grades), True, 1, key=lambda g: self._may_fit(g, rooms))
+        if self.levels <= 1 or not self._may_fit(self.levels - 1, rooms):
+            return self.levels
+        return bisect_left(range(self.levels), True, 1, key=lambda g: self._may_fit(g, rooms))
 
-    def last_grade_in_ram(self, rooms: Rooms) -> int:
+    def last_level_in_ram(self, rooms: Rooms) -> int:
         """The furthest offload that the first node's RAM can take; -1 if none."""
-        room = rooms[self.hosts[0].ram]
-        return bisect_right(range(self.grades), room, key=lambda g: self.even(g).host_bytes) - 1
+        room = rooms[self.nodes[0].ram]
+        return bisect_right(range(self.levels), room, key=lambda g: self.even(g).host_bytes) - 1
 
-    def _may_fit(self, grade: int, rooms: Rooms) -> bool:
-        sized = self.even(grade)
+    def _may_fit(self, level: int, rooms: Rooms) -> bool:
+        sized = self.even(level)
         sizes = sized.device_bytes
         if self.frame.stages > 1:
-            fits = sum(sizes) <= sum(map(rooms.__getitem__, self._pooled))
+            fits = sum(sizes) <= sum(map(rooms.__getitem__, self._device_pools))
         else:
-            fits = all(map(le, sizes, map(rooms.__getitem__, self._pooled)))
-        # An offload needs more RAM at each grade, so its RAM is judged afterwards.
+            fits = all(map(le, sizes, map(rooms.__getitem__, self._device_pools)))
+        # An offload needs more RAM at each level, which would break the bisection, so `best` checks
+        # its RAM afterwards.
         if not fits or self.offload is not None:
             return fits
-        ram = self.hosts[0].ram
-        shared = sizes[0] if self._pooled == (ram,) else 0
+        ram = self.nodes[0].ram
+        shared = sizes[0] if self._device_pools == (ram,) else 0
         return sized.host_bytes + shared <= rooms[ram]
 
-    def _arrange(self, grade: int, rooms: Rooms) -> Fitting | None:
-        even = self.even(grade)
+    def _arrange(self, level: int, rooms: Rooms) -> Layout | None:
+        even = self.even(level)
         if self.frame.stages <= 1:
-            return self._fitting(grade, even, self.devices)
-        hosts = self._host_claims(even)
+            return self._layout(level, even, self.devices)
+        host_claims = self._host_claims(even)
         devices = self.devices
-        if len(self.hosts) == 1:
-            # The roomiest GPU comes last, with the output layer.
-            devices = sorted(devices, key=lambda device: rooms[device.account])
-        spare = [rooms[account] - hosts.get(account, 0) for account, _ in devices]
+        if len(self.nodes) == 1:
+            # The roomiest GPU goes last, because the last one also holds the output layer.
+            devices = sorted(devices, key=lambda device: rooms[device.pool])
+        spare = [rooms[pool] - host_claims.get(pool, 0) for pool, _ in devices]
         width = self.frame.tensor_parallel
         stage_rooms = [min(spare[at : at + width]) for at in range(0, len(spare), width)]
-        step = self.step(grade)
+        step = self.step(level)
         sized = self._share_out(step, even, stage_rooms)
-        if sized is None and (step.cpu_moe or grade == self.grades - 1):
-            sized = self._fill_in_turn(step, stage_rooms)
-        return None if sized is None else self._fitting(grade, sized, devices)
+        if sized is None and (step.cpu_moe or level == self.levels - 1):
+            sized = self._fill_in_order(step, stage_rooms)
+        return None if sized is None else self._layout(level, sized, devices)
 
-    def _fitted(self, step: Step, layers: Sequence[int], rooms: list[int]) -> Sized | None:
+    def _sized_if_fits(self, step: Step, layers: Sequence[int], rooms: list[int]) -> Sized | None:
         sized = self.sizer.size(step, self.frame, tuple(layers))
         stage_bytes = sized.device_bytes[:: self.frame.tensor_parallel]
         return sized if all(map(le, stage_bytes, rooms)) else None
 
     def _share_out(self, step: Step, even: Sized, rooms: list[int]) -> Sized | None:
-        """Layers in proportion to each stage's own room, taking them to be all of one size."""
+        """Divides the layers in proportion to each stage's room, assuming layers of equal size."""
         width, counts = self.frame.tensor_parallel, even.launch.gpu_layers
         first = even.footprint.gpus[0]
         layer_bytes = max(1, (first.weights + first.kv) // counts[0])
@@ -167,10 +170,10 @@ class DeviceSet:
         ]
         if min(most) < 1 or sum(most) < step.layers:
             return None
-        return self._fitted(step, _in_proportion(step.layers, most), rooms)
+        return self._sized_if_fits(step, _in_proportion(step.layers, most), rooms)
 
-    def _fill_in_turn(self, step: Step, rooms: list[int]) -> Sized | None:
-        """Slower, but right for layers of any sizes: each stage takes all that it can."""
+    def _fill_in_order(self, step: Step, rooms: list[int]) -> Sized | None:
+        """Gives each stage all the layers that it can hold. Slower, but right for unequal ones."""
         layers: list[int] = []
 
         def taken(count: int) -> int:
@@ -184,21 +187,21 @@ class DeviceSet:
             if (count := bisect_right(range(1, most + 1), room, key=taken)) == 0:
                 return None
             layers.append(count)
-        return self._fitted(step, [*layers, step.layers - sum(layers)], rooms)
+        return self._sized_if_fits(step, [*layers, step.layers - sum(layers)], rooms)
 
     def _host_claims(self, sized: Sized) -> dict[PoolState, int]:
-        claims = {self.hosts[0].ram: sized.host_bytes}
-        for books in self.hosts[1:]:
-            claims[books.ram] = self.sizer.description.later_host_bytes(
+        claims = {self.nodes[0].ram: sized.host_bytes}
+        for node in self.nodes[1:]:
+            claims[node.ram] = self.sizer.description.later_host_bytes(
                 sized.launch, sized.host_bytes
             )
         return claims
 
-    def _fitting(self, grade: int, sized: Sized, devices: Sequence[DeviceState]) -> Fitting:
+    def _layout(self, level: int, sized: Sized, devices: Sequence[DeviceState]) -> Layout:
         claims = self._host_claims(sized)
-        for (account, _), size in zip(devices, sized.device_bytes, strict=True):
-            claims[account] = claims.get(account, 0) + size
-        return Fitting(grade, sized, devices, claims)
+        for (pool, _), size in zip(devices, sized.device_bytes, strict=True):
+            claims[pool] = claims.get(pool, 0) + size
+        return Layout(level, sized, devices, claims)
 
 
 def _in_proportion(total: int, most: Sequence[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""One request against one ledger: which engine would run it on each node, and at what prices."""
+"""What one planning run shares: the request, the cluster, the prices and each node's engine."""
 
 from typing import NamedTuple
 
@@ -20,9 +20,9 @@ ONE_GPU = Frame(1)
 class NodeEngine(NamedTuple):
     """A node, with the engine that would run the model there."""
 
-    books: NodeState
+    node: NodeState
     sizer: Sizer
-    abilities: Capabilities
+    capabilities: Capabilities
 
 
 def engines_to_try(request: FitRequest, *, gpu: bool) -> list[Engine]:
@@ -31,33 +31,33 @@ def engines_to_try(request: FitRequest, *, gpu: bool) -> list[Engine]:
     return [engine for engine in engines if engine in request.shapes]
 
 
-def _gpu_excess_bytes(ledger: ClusterState, engine: Engine) -> int:
-    """The most that a selftest found on any of the cluster's cards, as a launch has one size."""
+def _gpu_excess_bytes(cluster: ClusterState, engine: Engine) -> int:
+    """The most that a selftest saw any card use beyond its estimate. It is added on all cards."""
     return max(
         [
             measured.excess_bytes
-            for books in ledger.books
-            if (abilities := books.node.engines.get(engine)) and abilities.speeds
-            for measured in abilities.speeds.gpus
-            if any(gpu.name == measured.name for gpu in books.node.gpus)
+            for node in cluster.nodes
+            if (capabilities := node.view.engines.get(engine)) and capabilities.speeds
+            for measured in capabilities.speeds.gpus
+            if any(gpu.name == measured.name for gpu in node.view.gpus)
         ],
         default=0,
     )
 
 
 class PlanningJob:
-    def __init__(self, ledger: ClusterState, request: FitRequest, policy: FitPolicy) -> None:
-        self.ledger = ledger
+    def __init__(self, cluster: ClusterState, request: FitRequest, policy: FitPolicy) -> None:
+        self.cluster = cluster
         self.request = request
         self.policy = policy
         self.prices = Prices(request, policy)
         self.sizers = {
-            engine: sizer_for(engine, request, _gpu_excess_bytes(ledger, engine))
+            engine: sizer_for(engine, request, _gpu_excess_bytes(cluster, engine))
             for engine in engines_to_try(request, gpu=True)
         }
         self.timers = {e: Timer(sizer.shape, request.measured) for e, sizer in self.sizers.items()}
         device = request.rules.device
-        any_gpu = any(books.gpus for books in ledger.books)
+        any_gpu = any(node.gpus for node in cluster.nodes)
         self.wants_gpu = device == "gpu" or (device != "cpu" and any_gpu)
         self.gpu_hosts = self._hosts(gpu=True) if self.wants_gpu else []
         self.cpu_hosts = self._hosts(gpu=False) if device == "any" or not self.wants_gpu else []
@@ -73,19 +73,19 @@ class PlanningJob:
             if self.request.min_context <= sizer.full_context and not sizer.problem(frame)
         ]
         hosts = []
-        for books in self.ledger.books:
-            for sizer in sizers if books.gpus or not gpu else ():
-                abilities = books.node.engines.get(sizer.engine)
-                if abilities and (abilities.gpu if gpu else abilities.cpu):
-                    hosts.append(NodeEngine(books, sizer, abilities))
+        for node in self.cluster.nodes:
+            for sizer in sizers if node.gpus or not gpu else ():
+                capabilities = node.view.engines.get(sizer.engine)
+                if capabilities and (capabilities.gpu if gpu else capabilities.cpu):
+                    hosts.append(NodeEngine(node, sizer, capabilities))
                     break
         return hosts
 
-    def has_files(self, books: NodeState) -> bool:
-        return self.request.nodes is None or books.node.name in self.request.nodes
+    def has_files(self, node: NodeState) -> bool:
+        return self.request.nodes is None or node.view.name in self.request.nodes
 
     def request_s(self, sizer: Sizer, frame: Frame, machine: Machine) -> float:
-        """A typical request with nothing offloaded."""
+        """The time of a typical request with nothing offloaded."""
         key = (sizer.engine, frame, machine)
         if (seconds := self._request_s.get(key)) is None:
             launch = sizer.size(sizer.whole_step(0, frame), frame).launch
@@ -93,14 +93,14 @@ class PlanningJob:
         return seconds
 
     def fastest_s(self, sizer: Sizer) -> float:
-        """A typical request on the fastest device on offer. Slowdowns are counted from it."""
+        """The time of a typical request on the fastest device, which slowdowns are counted from."""
         if sizer.engine not in self._fastest_s:
             frame = ONE_GPU if self.gpu_hosts else ON_CPU
             machines = {
-                machine_of(books.node, [gpu])
-                for books, _, _ in self.gpu_hosts
-                for gpu in {card_of(gpu): gpu for gpu in books.node.gpus}.values()
-            } or {machine_of(books.node) for books, _, _ in self.cpu_hosts}
+                machine_of(node.view, [gpu])
+                for node, _, _ in self.gpu_hosts
+                for gpu in {card_of(gpu): gpu for gpu in node.view.gpus}.values()
+            } or {machine_of(node.view) for node, _, _ in self.cpu_hosts}
             self._fastest_s[sizer.engine] = min(
                 [self.request_s(sizer, frame, machine) for machine in machines], default=0.0
             )

@@ -1,10 +1,10 @@
-"""One model under one engine: its launches, from the best to the least, and what each takes."""
+"""Builds a model's possible launches under one engine, and works out the memory of each."""
 
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from fit.engines import DESCRIPTIONS
+from fit.engines import DESCRIPTIONS, preferred_engines
 from fit.estimate import estimate, launch_problem
 from fit.launch import Engine, Footprint, Frame, Launch, Step
 from fit.request import FitRequest, ModelRules
@@ -13,7 +13,7 @@ from fit.shape import ModelShape
 CONTEXT_STEP = 256
 DEFAULT_BAND = (4096, 32768)
 DEFAULT_ONE_BATCH_BAND = (512, 2048)
-"""Smaller, because llama.cpp keeps a vocabulary's worth of floats for each token of a batch."""
+"""For `_takes_one_batch` models: llama.cpp keeps a float per vocabulary entry and batch token."""
 GPU_UBATCH = 512
 CPU_UBATCH = 256
 SIZERS_KEPT = 256
@@ -21,14 +21,18 @@ SIZES_KEPT = 512
 
 
 def context_band(shape: ModelShape, rules: ModelRules) -> tuple[int, int]:
-    """The least and the full context. An end left unset never passes the training context."""
+    """The least and the full context. A default never exceeds the model's training context."""
     low, high = DEFAULT_ONE_BATCH_BAND if _takes_one_batch(shape) else DEFAULT_BAND
     high = rules.context_max or max(min(high, shape.train_context or high), rules.context_min or 0)
     return min(high, rules.context_min or low), high
 
 
 def _takes_one_batch(shape: ModelShape) -> bool:
-    """An input to embed or rank can be cut into batches only if a cache carries it to its end."""
+    """Whether an embedder or reranker must read its whole input in one batch.
+
+    An input can be cut into batches only if the result is read at the last token, and a full KV
+    cache carries the text there. `shape.causal` would also accept a window or a recurrent state.
+    """
     return shape.encoder and not (
         shape.pooling in ("last", "rank") and shape.before[-1].full_layers
     )
@@ -48,28 +52,36 @@ def _on_devices(launch: Launch) -> Launch:
     return replace(launch, repack=False, prompt_cache_bytes=0)
 
 
-Held = tuple[Launch, tuple[int, ...] | None, int | None]
+MeasuredBytes = tuple[Launch, tuple[int, ...] | None, int | None]
 """A launch, with its measured GPU and host bytes."""
 
 
 def sizer_for(engine: Engine, request: FitRequest, gpu_excess_bytes: int = 0) -> "Sizer":
     wanted = -(-request.min_context // CONTEXT_STEP) * CONTEXT_STEP
-    held = frozenset(
-        (launch, seen.gpu_bytes, seen.host_bytes)
-        for launch, seen in request.measured.items()
-        if launch.engine is engine
-    )
-    told = [seen for launch, seen in request.measured.items() if launch.engine is engine]
-    kv_scale = max([seen.kv_scale or 1.0 for seen in told], default=1.0)
+    own = {launch: seen for launch, seen in request.measured.items() if launch.engine is engine}
+    measured = frozenset((launch, seen.gpu_bytes, seen.host_bytes) for launch, seen in own.items())
+    kv_scale = max([seen.kv_scale or 1.0 for seen in own.values()], default=1.0)
     rules = request.rules
-    if (ubatch := max([seen.ubatch or 0 for seen in told], default=0)) > (rules.ubatch or 0):
+    if (ubatch := max([seen.ubatch or 0 for seen in own.values()], default=0)) > (
+        rules.ubatch or 0
+    ):
         rules = replace(rules, ubatch=ubatch)
     shape = request.shapes[engine]
-    return _remembered(engine, shape, rules, wanted, held, gpu_excess_bytes, kv_scale)
+    return _cached_sizer(engine, shape, rules, wanted, measured, gpu_excess_bytes, kv_scale)
+
+
+def whole_gpu_bytes(model: FitRequest) -> int:
+    """What a model would take on one GPU at its full context, under the engine that it prefers."""
+    for engine in preferred_engines(model.rules.engine, gpu=True):
+        if engine in model.shapes:
+            sizer, frame = sizer_for(engine, model), Frame(stages=1)
+            if not sizer.problem(frame):
+                return sum(sizer.size(sizer.whole_step(0, frame), frame).device_bytes)
+    return max((shape.weight_bytes for shape in model.shapes.values()), default=0)
 
 
 class Sizer:
-    """Every answer follows from the arguments, so one is kept from plan to plan."""
+    """Sizes one model's launches. Results depend only on the arguments, so sizers are cached."""
 
     def __init__(
         self,
@@ -77,7 +89,7 @@ class Sizer:
         shape: ModelShape,
         rules: ModelRules,
         min_context: int,
-        held: frozenset[Held],
+        measured: frozenset[MeasuredBytes],
         gpu_excess_bytes: int,
         kv_scale: float,
     ) -> None:
@@ -88,7 +100,7 @@ class Sizer:
         self.all_layers = self.description.all_layers(shape)
         self.gpu_layers = min(rules.gpu_layers or self.all_layers, self.all_layers)
         self.cpu_moe = min(rules.cpu_moe or 0, shape.layers) if shape.expert_bytes else 0
-        """With `gpu_layers`, what counts as whole on GPUs: all of it, unless the rules fix less."""
+        """These two define "whole on GPUs": the entire model, unless the user fixed less."""
         low, self.full_context = context_band(shape, rules)
         self.least_context = max(low, min(min_context, self.full_context))
         self._between = range(
@@ -103,16 +115,16 @@ class Sizer:
         self._problems: dict[Frame, str | None] = {}
         self._gpu_excess = gpu_excess_bytes
         self._kv_scale = kv_scale
-        self._learn(held)
+        self._learn(measured)
 
-    def _learn(self, held: frozenset[Held]) -> None:
-        """What one launch took beyond its estimate, its siblings are expected to take too.
+    def _learn(self, measured: frozenset[MeasuredBytes]) -> None:
+        """Records how far measured launches exceeded their estimates, to add that to all others.
 
-        Otherwise a launch that ran out of memory would be retried with 256 tokens less.
+        Otherwise a launch that ran out of memory would be retried with only 256 tokens less.
         """
         self._gpu_bytes: dict[Launch, tuple[int, ...]] = {}
         self._host_excess = {False: 0, True: 0}
-        for launch, gpu_bytes, host_bytes in held:
+        for launch, gpu_bytes, host_bytes in measured:
             if launch_problem(self.shape, launch):
                 continue
             footprint = estimate(self.shape, launch)
@@ -127,12 +139,12 @@ class Sizer:
                 for size, usage in zip(gpu_bytes, footprint.gpus, strict=True):
                     self._gpu_excess = max(self._gpu_excess, size - usage.total)
 
-    def whole_step(self, grade: int, frame: Frame) -> Step:
-        """Grade 0 has the full context, and the last of `contexts` grades the least."""
-        if grade == 0:
+    def whole_step(self, level: int, frame: Frame) -> Step:
+        """With no offload. Level 0 has the full context, and level `contexts - 1` the least."""
+        if level == 0:
             context = self.full_context
         else:
-            context = self._between[grade - 1] if grade < self.contexts - 1 else self.least_context
+            context = self._between[level - 1] if level < self.contexts - 1 else self.least_context
         if frame.stages and not frame.cpu_devices:
             return Step(context, self.gpu_layers, self.cpu_moe)
         return Step(context, self.all_layers if frame.stages else 0)
@@ -156,7 +168,7 @@ class Sizer:
         return self._problems[frame]
 
     def size(self, step: Step, frame: Frame, layers: tuple[int, ...] | None = None) -> Sized:
-        """`layers` in each stage; by default an even split."""
+        """`layers` is the count for each stage. By default they are divided evenly."""
         key = (step, frame, layers)
         if (sized := self._sized.get(key)) is None:
             if len(self._sized) >= SIZES_KEPT:
@@ -166,7 +178,7 @@ class Sizer:
         return sized
 
     def with_extras(self, launch: Launch) -> Sized:
-        """A launch from `size`, with other settings for what it does in RAM."""
+        """Sizes a launch from `size` after `fit.planner.extras` has changed its settings."""
         if (sized := self._with_extras.get(launch)) is None:
             sized = self._with_extras[launch] = self._size(launch)
         return sized
@@ -181,7 +193,7 @@ class Sizer:
         return Sized(launch, footprint, devices, host)
 
     def _launch(self, step: Step, frame: Frame, layers: tuple[int, ...] | None) -> Launch:
-        """The leanest form: what the rules leave open takes no memory that it can do without."""
+        """Builds the launch with every optional use of memory off, unless the user set it."""
         rules = self.rules
         if layers is None:
             each, extra = divmod(step.layers, frame.stages or 1)
@@ -206,7 +218,7 @@ class Sizer:
 
     @property
     def any_batch(self) -> bool:
-        """Neither the user nor the model sets the size of a batch."""
+        """The planner may choose `ubatch`: neither the user nor the model fixes it."""
         return not (self.rules.ubatch or self.shape.projector or _takes_one_batch(self.shape))
 
     def _ubatch(self, context: int, frame: Frame) -> int:
@@ -217,4 +229,4 @@ class Sizer:
         return GPU_UBATCH if on_gpu or self.shape.projector else CPU_UBATCH
 
 
-_remembered = lru_cache(maxsize=SIZERS_KEPT)(Sizer)
+_cached_sizer = lru_cache(maxsize=SIZERS_KEPT)(Sizer)

@@ -1,4 +1,4 @@
-"""A launch's times to change state: measured, scaled from a measured sibling, or modelled."""
+"""How long a launch takes to start, park and wake, corrected by the model's measurements."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,12 +20,16 @@ class Times(NamedTuple):
 
 
 class Timer:
-    """A sibling has the same engine and kind of device, and so about the same error."""
+    """Uses a launch's own measured times, else the modelled ones scaled to match its siblings.
+
+    A sibling is a measured launch on the same engine and kind of device, whose modelled times
+    should be off by about the same ratio.
+    """
 
     def __init__(self, shape: ModelShape, measured: Mapping[Launch, Measured]) -> None:
         self._shape = shape
         self._measured = measured
-        self._errors: dict[tuple[bool, Speeds | None], list[float]] = {}
+        self._ratios: dict[tuple[bool, Speeds | None], list[float]] = {}
 
     def times(self, launch: Launch, nodes: int, speeds: Speeds | None) -> Times:
         modelled = self._modelled(launch, nodes, speeds)
@@ -33,20 +37,20 @@ class Timer:
             return modelled
         own = _seconds(self._measured.get(launch, _UNSEEN))
         times = Times._make(
-            model * error if seen is None else seen
-            for seen, model, error in zip(
-                own, modelled, self._errors_of(launch, speeds), strict=True
+            model * ratio if seen is None else seen
+            for seen, model, ratio in zip(
+                own, modelled, self._ratios_of(launch, speeds), strict=True
             )
         )
         if launch.uses_gpu:
             return times
-        # A CPU engine wakes at once, and its next request reads the weights: no timing shows that.
+        # A CPU engine's measured wake is too short: the weights are read back by the next request.
         return times._replace(wake_s=max(times.wake_s, modelled.wake_s))
 
-    def _errors_of(self, launch: Launch, speeds: Speeds | None) -> list[float]:
+    def _ratios_of(self, launch: Launch, speeds: Speeds | None) -> list[float]:
         """The siblings' median ratio of measured to modelled, for each of the times."""
         on_gpu = launch.uses_gpu
-        if (key := (on_gpu, speeds)) not in self._errors:
+        if (key := (on_gpu, speeds)) not in self._ratios:
             ratios: list[list[float]] = [[] for _ in Times._fields]
             for other, seen in self._measured.items():
                 if other.engine is launch.engine and other.uses_gpu == on_gpu:
@@ -55,8 +59,8 @@ class Timer:
                     )
                     for column, seconds, model in rows:
                         column += [] if seconds is None or not model else [seconds / model]
-            self._errors[key] = [sorted(each or [1.0])[len(each) // 2] for each in ratios]
-        return self._errors[key]
+            self._ratios[key] = [sorted(each or [1.0])[len(each) // 2] for each in ratios]
+        return self._ratios[key]
 
     def _modelled(self, launch: Launch, nodes: int, speeds: Speeds | None) -> Times:
         shape, engine = self._shape, DESCRIPTIONS[launch.engine]

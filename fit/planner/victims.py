@@ -1,4 +1,4 @@
-"""The cheapest residents to park or stop so that every need is met."""
+"""Chooses the cheapest residents to park or stop so that a launch has the memory it needs."""
 
 from collections.abc import Iterable, Sequence
 from math import inf
@@ -8,93 +8,102 @@ from typing import NamedTuple
 from fit.plan import Tier
 from fit.planner.state import NOW, PoolState, ResidentCost
 
-POOLED_SEARCH_STEPS = 30
+COMBINED_SEARCH_STEPS = 30
 SEARCH_STEPS = 300
-"""Where a search settles for the best set so far. Its first set is the greedy one."""
+"""After this many steps a search returns its best set so far. The first it finds is greedy."""
 
 
 class MemoryNeed(NamedTuple):
-    """Bytes wanted from some accounts taken together."""
+    """Bytes needed from one pool, or from several pools combined."""
 
-    accounts: tuple[PoolState, ...]
+    pools: tuple[PoolState, ...]
     size_bytes: int
 
-    def room_bytes(self, outlook: int) -> int:
+    def room_bytes(self, scope: int) -> int:
         room = 0
-        for account in self.accounts:
-            room += account.rooms[outlook]
+        for pool in self.pools:
+            room += pool.rooms[scope]
         return room
 
 
 class Move(NamedTuple):
-    holder: ResidentCost
+    """Parking or stopping one resident."""
+
+    resident: ResidentCost
     tier: Tier | None
     """None if it is stopped."""
     frees: dict[PoolState, int]
     gains: tuple[int, ...]
     """`frees`, added up for each need."""
     cost_s: float
-    """To its own users, and to the waiters while it parks."""
+    """The cost to the resident's own users, plus the waiters' time while it parks."""
     drain_s: float
 
 
-class Clearing(NamedTuple):
+class Eviction(NamedTuple):
+    """The moves that make room for one launch, and their cost."""
+
     moves: tuple[Move, ...] = ()
     victims_s: float = 0.0
     drain_s: float = 0.0
-    """Over all waiters. Victims drain side by side and park one after another."""
+    """Summed over the waiters. Victims drain side by side, and park one after another."""
 
-    def rooms(self, accounts: Iterable[PoolState]) -> dict[PoolState, int]:
-        rooms = {account: account.rooms[NOW] for account in accounts}
+    @property
+    def blockers(self) -> list[ResidentCost]:
+        """The victims that may not be evicted now."""
+        return [move.resident for move in self.moves if move.resident.hold]
+
+    def rooms(self, pools: Iterable[PoolState]) -> dict[PoolState, int]:
+        rooms = {pool: pool.rooms[NOW] for pool in pools}
         for move in self.moves:
-            for account, size in move.frees.items():
-                if account in rooms:
-                    rooms[account] += size
+            for pool, size in move.frees.items():
+                if pool in rooms:
+                    rooms[pool] += size
         return rooms
 
 
-def clear(
-    needs: Sequence[MemoryNeed], outlook: int, waiters: int, cutoff_s: float = inf
-) -> Clearing | None:
-    """None if the needs cannot be met for less than `cutoff_s`. No victim in it can be spared.
+def choose_victims(
+    needs: Sequence[MemoryNeed], scope: int, waiters: int, cutoff_s: float = inf
+) -> Eviction | None:
+    """The cheapest eviction that meets `needs`, with no needless victim; None from `cutoff_s` up.
 
     `needs` must include the RAM of each node on which a victim may park.
     """
     deficits = tuple([need.size_bytes - need.room_bytes(NOW) for need in needs])
     if max(deficits) <= 0:
-        return Clearing()
-    # Pooled needs draw on many holders, and their answer is only a guide to the layers' split.
-    steps = POOLED_SEARCH_STEPS if len(needs[0].accounts) > 1 else SEARCH_STEPS
-    moves = _cheapest(_choices(needs, deficits, outlook, waiters), deficits, cutoff_s, steps)
-    return None if moves is None else _clearing(moves, deficits, waiters)
+        return Eviction()
+    # A combined need has many possible victims and is only approximate, so it gets a short search.
+    steps = COMBINED_SEARCH_STEPS if len(needs[0].pools) > 1 else SEARCH_STEPS
+    moves = _cheapest(_choices(needs, deficits, scope, waiters), deficits, cutoff_s, steps)
+    return None if moves is None else _eviction(moves, deficits, waiters)
 
 
-def narrow(clearing: Clearing, needs: Sequence[MemoryNeed], waiters: int) -> Clearing:
-    """A clearing that meets `needs`, less the victims that they can do without."""
-    moves = [move._replace(gains=_gains(move.frees, needs)) for move in clearing.moves]
+def trim_victims(eviction: Eviction, needs: Sequence[MemoryNeed], waiters: int) -> Eviction:
+    """Drops from an eviction the victims that `needs` can be met without."""
+    moves = [move._replace(gains=_gains(move.frees, needs)) for move in eviction.moves]
     deficits = tuple([need.size_bytes - need.room_bytes(NOW) for need in needs])
-    return _clearing(moves, deficits, waiters)
+    return _eviction(moves, deficits, waiters)
 
 
-def _clearing(moves: list[Move], deficits: tuple[int, ...], waiters: int) -> Clearing:
+def _eviction(moves: list[Move], deficits: tuple[int, ...], waiters: int) -> Eviction:
     moves = _without_spares(moves, deficits)
     parking_s = waiters * sum([move.tier.priced_park_s for move in moves if move.tier])
     drain_s = max([move.drain_s for move in moves], default=0.0) + parking_s
     victims_s = sum([move.cost_s for move in moves]) - parking_s
-    return Clearing(tuple(moves), victims_s, drain_s)
+    return Eviction(tuple(moves), victims_s, drain_s)
 
 
-def rough_cost_s(accounts: Sequence[PoolState], short_bytes: int, outlook: int) -> float:
-    """About what it costs to free so much: the better of one large victim and the greedy set."""
+def approx_cost_s(pools: Sequence[PoolState], short_bytes: int, scope: int) -> float:
+    """Roughly what freeing `short_bytes` costs: one large victim or a greedy set of small ones."""
     if short_bytes <= 0:
         return 0.0
     alone_s = inf
     small = []
-    for account in accounts:
-        for holder in account.holders:
-            if holder.outlook <= outlook:
-                size = holder.frees[account]
-                cost_s = holder.rough_s
+    for pool in pools:
+        for resident in pool.residents:
+            if resident.scope <= scope:
+                size = resident.frees[pool]
+                cost_s = resident.approx_s
                 if size < short_bytes:
                     small.append((cost_s / (size + 1), cost_s, size))
                 elif cost_s < alone_s:
@@ -108,40 +117,40 @@ def rough_cost_s(accounts: Sequence[PoolState], short_bytes: int, outlook: int) 
     return alone_s
 
 
-def cheapest_first(accounts: Sequence[PoolState], outlook: int) -> list[ResidentCost]:
-    """The holders that are gone in `outlook`, by their cost for each byte on these accounts."""
+def cheapest_first(pools: Sequence[PoolState], scope: int) -> list[ResidentCost]:
+    """The residents within the scope, sorted by their cost for each byte freed in these pools."""
 
-    def cost_s(holder: ResidentCost) -> float:
-        size = sum([holder.frees.get(account, 0) for account in accounts])
-        return holder.rough_s / (size + 1)
+    def cost_s(resident: ResidentCost) -> float:
+        size = sum([resident.frees.get(pool, 0) for pool in pools])
+        return resident.approx_s / (size + 1)
 
-    holders = {holder: None for account in accounts for holder in account.holders}
-    return sorted([holder for holder in holders if holder.outlook <= outlook], key=cost_s)
+    residents = {resident: None for pool in pools for resident in pool.residents}
+    return sorted([resident for resident in residents if resident.scope <= scope], key=cost_s)
 
 
 def _choices(
-    needs: Sequence[MemoryNeed], deficits: Sequence[int], outlook: int, waiters: int
+    needs: Sequence[MemoryNeed], deficits: Sequence[int], scope: int, waiters: int
 ) -> list[list[Move]]:
-    """Each useful holder's moves, cheapest first and stopping last. The best value leads."""
-    holders = {
-        holder: None
+    """Each useful resident's moves, with stopping last. Residents are sorted by value for cost."""
+    residents = {
+        resident: None
         for need, deficit in zip(needs, deficits, strict=True)
         if deficit > 0
-        for account in need.accounts
-        for holder in account.holders
-        if holder.outlook <= outlook
+        for pool in need.pools
+        for resident in pool.residents
+        if resident.scope <= scope
     }
-    choices = [_moves(holder, needs, outlook, waiters) for holder in holders]
+    choices = [_moves(resident, needs, scope, waiters) for resident in residents]
     for index, need in enumerate(needs) if any(moves[0].tier for moves in choices) else ():
-        # Victims that park into RAM may need it from instances that were parked before them.
+        # A victim that parks needs RAM, which may have to come from stopping parked instances.
         taken = [min(0, *[move.gains[index] for move in moves]) for moves in choices]
         if sum(taken) < min(0, deficits[index]):
-            for account in need.accounts:
-                for holder in account.holders:
-                    if holder.resident.parked and holder.outlook <= outlook:
-                        if holder not in holders:
-                            choices.append(_moves(holder, needs, outlook, waiters))
-                        holders[holder] = None
+            for pool in need.pools:
+                for resident in pool.residents:
+                    if resident.view.parked and resident.scope <= scope:
+                        if resident not in residents:
+                            choices.append(_moves(resident, needs, scope, waiters))
+                        residents[resident] = None
 
     short = [(index, deficit) for index, deficit in enumerate(deficits) if deficit > 0]
 
@@ -153,7 +162,7 @@ def _choices(
                 progress += min(1, move.gains[index] / deficit)
             if progress > 0:
                 least = min(least, (move.cost_s + move.drain_s) / progress)
-        return least, moves[0].holder.resident.id
+        return least, moves[0].resident.view.id
 
     choices.sort(key=price)
     return choices
@@ -161,25 +170,27 @@ def _choices(
 
 def _gains(frees: dict[PoolState, int], needs: Sequence[MemoryNeed]) -> tuple[int, ...]:
     gains = [0] * len(needs)
-    for account, size in frees.items():
+    for pool, size in frees.items():
         for index, need in enumerate(needs):
-            if account in need.accounts:
+            if pool in need.pools:
                 gains[index] += size
     return tuple(gains)
 
 
 def _moves(
-    holder: ResidentCost, needs: Sequence[MemoryNeed], outlook: int, waiters: int
+    resident: ResidentCost, needs: Sequence[MemoryNeed], scope: int, waiters: int
 ) -> list[Move]:
-    drain_s = waiters * holder.wait_s(outlook)
+    drain_s = waiters * resident.wait_s(scope)
     moves = []
-    for cost_s, tier in holder.parkings:
-        if (cost_s := cost_s + waiters * tier.priced_park_s) <= holder.stop_s:
-            frees = holder.parked_frees(tier)
+    for cost_s, tier in resident.park_costs:
+        if (cost_s := cost_s + waiters * tier.priced_park_s) <= resident.stop_s:
+            frees = resident.parked_frees(tier)
             if max(gains := _gains(frees, needs)) > 0:
-                moves.append(Move(holder, tier, frees, gains, cost_s, drain_s))
+                moves.append(Move(resident, tier, frees, gains, cost_s, drain_s))
     moves.sort(key=attrgetter("cost_s"))
-    stop = Move(holder, None, holder.frees, _gains(holder.frees, needs), holder.stop_s, drain_s)
+    stop = Move(
+        resident, None, resident.frees, _gains(resident.frees, needs), resident.stop_s, drain_s
+    )
     return [*moves, stop]
 
 
@@ -189,10 +200,10 @@ _Chain = tuple[Move, "_Chain"] | None
 def _cheapest(
     choices: list[list[Move]], deficits: tuple[int, ...], cutoff_s: float, steps: int
 ) -> list[Move] | None:
-    """Branch and bound. Stopping gains the most, so a branch that could still succeed does."""
+    """Branch and bound over the residents. Stopping frees the most, so it gives the bounds."""
     count = len(choices)
     main = deficits.index(max(deficits))
-    # What the holders from each index on can give, at what least cost, and least cost a byte.
+    # For the residents from each index on: the most they free, their least cost, and that per byte.
     reachable = [(0,) * len(deficits)] * (count + 1)
     least_s = [inf] * (count + 1)
     byte_s = [inf] * (count + 1)
@@ -219,7 +230,7 @@ def _cheapest(
         ):
             stack.append((index + 1, short, cost_s, drain_s, chain))
             for move in reversed(choices[index]):
-                if max(map(min, move.gains, short)) > 0 or move.holder.resident.parked:
+                if max(map(min, move.gains, short)) > 0 or move.resident.view.parked:
                     after = tuple(map(sub, short, move.gains))
                     wait_s = max(drain_s, move.drain_s)
                     stack.append((index + 1, after, cost_s + move.cost_s, wait_s, (move, chain)))
@@ -233,16 +244,16 @@ def _cheapest(
 
 
 def _without_spares(moves: list[Move], deficits: tuple[int, ...]) -> list[Move]:
-    """A search that settled early may hold a victim that later ones made needless."""
+    """Drops victims that later ones made needless, which a search that was cut short may leave."""
     short = deficits
     for move in moves:
         short = tuple(map(sub, short, move.gains))
-    kept = sorted(moves, key=lambda move: (-move.cost_s, move.holder.resident.id))
+    kept = sorted(moves, key=lambda move: (-move.cost_s, move.resident.view.id))
     index = 0
     while index < len(kept):
         without = tuple(map(add, short, kept[index].gains))
         if max(without) <= 0:
-            # Sparing one that parks gives RAM back, which may spare an earlier one.
+            # Sparing a victim that parks returns RAM, so the earlier victims are checked again.
             short, index = without, 0 if kept.pop(index).tier else index
         else:
             index += 1

@@ -18,7 +18,7 @@ from placement.config.yaml_file import MisplacedValueError
 MAX_NODES = 10_000
 MAX_GPUS_ON_A_NODE = 64
 STATE_SPEED = "state its speed, like `bandwidth: 864GB/s` and `compute: 362 TFLOPS` (dense FP16)"
-HYPOTHETICAL_ENGINES = {engine: each.abilities for engine, each in DESCRIPTIONS.items()}
+HYPOTHETICAL_ENGINES = {engine: each.capabilities for engine, each in DESCRIPTIONS.items()}
 
 
 def _is_memory(size_bytes: int) -> int:

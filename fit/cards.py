@@ -1,4 +1,4 @@
-"""The NVIDIA cards that Roost knows, with the makers' figures on which their speed depends."""
+"""The NVIDIA cards that Roost knows, with their published memory, bandwidth and compute."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ class Card(NamedTuple):
     """As the driver reports it."""
     bandwidth_bytes_s: float
     flops: float
-    """Of the tensor cores: dense FP16 with FP32 sums."""
+    """The tensor cores' rate for dense FP16 with FP32 accumulation."""
     shader_flops: float
     """FP32 outside the tensor cores, where quantised weights are unpacked."""
     pcie: int = 4
@@ -91,7 +91,7 @@ NAMED_GPUS: Mapping[str, Card] = {
 
 UNKNOWN_BYTES_S = 900 * GB
 UNKNOWN_FLOPS_PER_BYTE = 150
-"""Stand-ins for a live card that is not in the table, until a measurement replaces them."""
+"""Assumed for a live card that is not in the table, until it has been measured."""
 MOST_SHADER_FLOPS = 100 * TFLOPS
 
 SIZE_IN_NAME = re.compile(r"\b(\d+) ?gb\b", re.IGNORECASE)
@@ -108,7 +108,7 @@ def known_name(name: str) -> str | None:
 
 
 def card_of(gpu: Pool | None) -> Card:
-    """A GPU's own figures come first, then the table's, then the stand-ins."""
+    """A GPU's speed figures: those that it states, else the table's, else the assumed ones."""
     return _completed(gpu.name, gpu.bandwidth_bytes_s, gpu.flops) if gpu else _completed("")
 
 

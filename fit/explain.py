@@ -1,4 +1,4 @@
-"""Plans and refusals as prose and as JSON."""
+"""Renders plans and refusals as prose and as JSON."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
@@ -59,7 +59,7 @@ _MOVES = {
 
 
 def describe(outcome: Plan | Refusal) -> str:
-    """One paragraph."""
+    """The plan or refusal as one paragraph for a person."""
     return _describe_plan(outcome) if isinstance(outcome, Plan) else _describe_refusal(outcome)
 
 
@@ -169,7 +169,7 @@ def _describe_refusal(refusal: Refusal) -> str:
 
 
 def _pool_index(node: NodeView, key: str) -> int | None:
-    """None for host RAM."""
+    """A GPU's number on its node; None for host RAM."""
     for position, gpu in enumerate(node.gpus):
         if gpu.key == key:
             return position if gpu.index is None else gpu.index
@@ -177,7 +177,7 @@ def _pool_index(node: NodeView, key: str) -> int | None:
 
 
 def _devices_json(placement: Placement, nodes: Mapping[str, NodeView]) -> list[dict[str, Any]]:
-    """A GPU on unified memory is listed with all that the instance takes from that one pool."""
+    """The bytes claimed on each device. On unified memory the whole claim is shown on the GPU."""
     devices = []
     for part in placement.parts:
         node = nodes[part.node]
@@ -293,9 +293,10 @@ def _pool_json(node: NodeView, pool: Pool, plan: Plan | None, policy: FitPolicy)
             after += share(model, claims.get(pool.key, 0), True)
         elif plan and resident.id not in victims and resident.id != plan.wakes:
             after += share(model, size, resident.parked)
-    for part in plan.placement.parts if plan else ():
-        if plan and part.node == node.name:
-            after += share(plan.placement.model, part.claims.get(pool.key, 0), False)
+    if plan:
+        for part in plan.placement.parts:
+            if part.node == node.name:
+                after += share(plan.placement.model, part.claims.get(pool.key, 0), False)
     usable = other = None
     if pool.free_bytes is not None:
         other = max(0, pool.total_bytes - pool.free_bytes - seen_bytes)

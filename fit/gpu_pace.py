@@ -2,7 +2,7 @@
 
 Decoding is bound by memory bandwidth and reading a prompt by compute, and each layer adds a fixed
 time. How near an engine comes to a card's peak is fitted to published results by
-`benchmarks/published_speeds`; docs/internals/speeds.md gives the sources and the errors.
+`benchmarks/published_speeds`; docs/results/speeds.md gives the sources and the errors.
 """
 
 import re
@@ -38,19 +38,19 @@ class Pace:
     overhead_s: float = 0.0
     """For each request, whatever its length."""
     pass_s: float = 0.0
-    """To read all the weights once, which even a short prompt needs."""
+    """The time to read all the weights once, which even a short prompt takes."""
     idle_experts_s: float = 0.0
-    """To read all the experts that the first request of a batch does not use."""
+    """The time to read all the experts that the first request of a batch does not use."""
     experts_missed: float = 1.0
     """The share of those that each further request leaves unused too."""
 
     def prefill_s(self, tokens: int, cached: int = 0) -> float:
-        """To read `tokens` of a prompt that follow `cached` ones."""
+        """The time to read `tokens` of a prompt that follow `cached` ones."""
         token_s = self.prefill_token_s + self.attention_s * (cached + tokens / 2)
         return self.overhead_s + max(self.pass_s, tokens * token_s)
 
     def decode_step_s(self, batch: int, context_tokens: float = 0) -> float:
-        """One token for each of `batch` requests, whose contexts sum to `context_tokens`."""
+        """The time of one token for `batch` requests whose contexts sum to `context_tokens`."""
         return (
             self.decode_token_s
             + (batch - 1) * self.batch_token_s
@@ -71,7 +71,7 @@ class Efficiency(NamedTuple):
     tensor: float
     attention: float
     expert_slowdown: float
-    """Of multiplying by experts, against dense weights of the same size."""
+    """The time to multiply by experts, over that for dense weights of the same size."""
     prefill_shader: float
     """Shader operations for each weight and token of a prompt, beside the tensor cores' work."""
     decode_unpack: float
@@ -80,19 +80,19 @@ class Efficiency(NamedTuple):
     expert_layer_s: float
     """What a layer adds to a step, and what routing to experts adds to that."""
     batch_slowdown: float
-    """A further request's token in a step, against a prompt's."""
+    """The time of a further request's token in a decoding step, over that of a prompt token."""
     novelty: float
-    """The experts that a further request adds, against what independent choices would add."""
+    """The experts that a further request adds, over what independent choices would add."""
     overhead_s: float
     pass_slowdown: float
-    """A prompt's pass through the weights, against a step of decoding that read as many."""
+    """The time of a prompt's pass through the weights, over a decoding step's for as many bytes."""
     sync_s: float
     """Tensor parallelism: what each layer adds to a step."""
     nvlink_bytes_s: float
     bus_bytes_s: float
-    """On PCIe 4."""
+    """The speed of PCIe 4. `bus_of` scales it to a card's generation."""
     ram_slowdown: float
-    """Of reading experts from RAM, against reading dense weights."""
+    """The time to read experts from RAM, over that for dense weights."""
 
     def bus_of(self, card: Card) -> float:
         return self.bus_bytes_s * 2.0 ** (card.pcie - 4)
@@ -217,7 +217,7 @@ class WeightsInRam(NamedTuple):
 def gpu_pace(
     shape: ModelShape, launch: Launch, card: Card, offload: WeightsInRam, fitted: Efficiency
 ) -> Pace:
-    """The stages of a split run one after another, so only tensor parallelism gains speed."""
+    """A launch's times on `card`. Stages run in sequence, so only tensor parallelism is faster."""
     dims, blocks, ranks = shape.dims, shape.before[-1], launch.tensor_parallel
     gguf = DESCRIPTIONS[launch.engine].file_format == "gguf"
     used = min(1.0, dims.experts_used / dims.experts) if shape.expert_bytes and dims.experts else 1
@@ -279,9 +279,10 @@ def _mean(on_gpu: float, in_ram: float, ram_share: float) -> float:
 
 
 def _multiplied_values(shape: ModelShape) -> tuple[float, float]:
-    """The weights in the layers by which one token is multiplied: dense ones, and experts'.
+    """How many dense weights, and how many expert weights, one token is multiplied by.
 
-    They are counted from the widths, since packed files do not all say how many they hold.
+    They are counted from the layers' widths, because not all quantised files say how many they
+    hold.
     """
     dims, blocks = shape.dims, shape.before[-1]
     head = 2 * LATENT_HEAD_LENGTH if dims.latent else dims.key_length + dims.value_length

@@ -15,13 +15,13 @@ class Engine(StrEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Launch:
-    """Every setting that changes an engine's memory. The engine obeys it and fits nothing."""
+    """Every setting that changes an engine's memory. The engine's own fitting is turned off."""
 
     engine: Engine = Engine.LLAMA_CPP
     context: int
     """The most tokens that one request may use."""
     pool: int = 0
-    """The tokens that the slots share, if more than `context`."""
+    """The size of the KV pool in tokens, if it is larger than `context`; else 0."""
     slots: int = 4
     kv_type: str = "f16"
     flash_attn: bool = True
@@ -32,7 +32,7 @@ class Launch:
     cpu_devices: bool = False
     """llama.cpp: the devices of `gpu_layers` are RPC servers on other nodes' CPUs."""
     cpu_moe: int = 0
-    """The first blocks, whose routed experts stay in RAM."""
+    """How many of the first blocks keep their routed experts in RAM."""
     tensor_parallel: int = 1
     cpu_offload_bytes: int = 0
     """vLLM: weights that each GPU leaves in pinned RAM."""
@@ -57,7 +57,7 @@ class Launch:
 
 
 class Step(NamedTuple):
-    """A launch whose layers are not yet shared out among devices."""
+    """A launch's context and offload, before its layers are divided among devices."""
 
     context: int
     layers: int
@@ -66,7 +66,7 @@ class Step(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """The devices of a launch: `stages` runs of layers, each on `tensor_parallel` of them."""
+    """How a launch is split: `stages` runs of layers, each on `tensor_parallel` devices."""
 
     stages: int
     tensor_parallel: int = 1
@@ -105,7 +105,7 @@ class Footprint:
     mapped_bytes: int = 0
     """The part of `host` that is a mapped file, which a parked engine is not charged for."""
     grows: bool = False
-    """Long prompts or images take GPU memory that a first batch does not."""
+    """Long prompts or images take more GPU memory later, so an early measurement is too low."""
     cautious: bool = False
     """The architecture is unknown, so the figures lean high."""
 
@@ -133,7 +133,7 @@ class Measured:
     drop_s: float | None = None
     """These three are `parked_host_bytes`, `wake_s` and `park_s` for parking without weights."""
     reload_fails: bool | None = None
-    """Parked without its weights, it did not come back as it was."""
+    """A wake after parking without weights has failed, so that tier is not used again."""
     kv_scale: float | None = None
     ubatch: int | None = None
-    """The least values of these two settings, as the engine gave them when it refused to start."""
+    """The engine refused to start, and said that these two settings must be at least this."""

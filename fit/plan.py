@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from fit.launch import Launch
 
-EVICTIONS_SHARING = 4
+PARKS_SHARING_SETUP = 4
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,8 +31,9 @@ class Tier(NamedTuple):
 
     @property
     def priced_park_s(self) -> float:
-        """What a park takes beyond a wake is paid once, so later evictions share its price."""
-        return min(self.park_s, self.wake_s + (self.park_s - self.wake_s) / EVICTIONS_SHARING)
+        """`park_s` as one eviction is charged. Its excess over a wake is one-time set-up, which
+        several evictions share."""
+        return min(self.park_s, self.wake_s + (self.park_s - self.wake_s) / PARKS_SHARING_SETUP)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,7 +43,7 @@ class Placement:
     model: str
     launch: Launch
     parts: tuple[Part, ...]
-    """The first takes the requests. The parts' GPUs, in order, are the launch's devices."""
+    """The first part takes the requests. The parts' GPUs, in order, are the launch's devices."""
     offloaded: bool = False
     degraded: bool = False
     """Offloaded or short of its full context, for lack of room."""
@@ -54,7 +55,7 @@ class Placement:
     drops_weights: bool = False
     """Which tier `wake_s`, `park_s` and the part's `parked_claims` describe."""
     other_tier: Tier | None = None
-    """For an instance that can park both with its weights and without."""
+    """The second tier, if the instance can park both with its weights and without."""
 
     @property
     def tiers(self) -> tuple[Tier, ...]:
@@ -66,7 +67,7 @@ class Placement:
         return (tier, self.other_tier) if self.other_tier else (tier,)
 
     def parked_as(self, drops_weights: bool) -> "Placement":
-        """The same placement, describing that tier if it has it."""
+        """This placement with its parking fields set to the given tier, if it has that tier."""
         if (tier := self.other_tier) is None or drops_weights == self.drops_weights:
             return self
         return replace(
@@ -86,7 +87,7 @@ class Victim:
     park: bool
     """Parked if true, else stopped."""
     drops_weights: bool = False
-    """The tier in which it is parked."""
+    """If parked, whether it is parked without its weights."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,14 +96,14 @@ class Cost:
 
     fetch_s: float = 0.0
     drain_s: float = 0.0
-    """Victims finish their requests and park."""
+    """The wait for victims to finish their requests and park."""
     load_s: float = 0.0
     slowdown_s: float = 0.0
     """Slower answers than the fastest device alone would give, over the expected demand."""
     context_s: float = 0.0
     """The risk that a prompt outgrows a shrunk context and needs a restart."""
     victims_s: float = 0.0
-    """The victims' returns and lost prompt caches, and the wakes that a start holds up."""
+    """The victims' later reloads and lost prompt caches, and other wakes that a start delays."""
 
     @property
     def total_s(self) -> float:
@@ -131,6 +132,7 @@ class Plan:
 RefusalKind = Literal["never", "blocked", "unknown"]
 ShapeKind = Literal["whole", "split", "offload", "cpu", "across nodes", "wake"]
 Hold = Literal["pinned", "priority", "protected", "replica", "no_eviction"]
+"""Why a resident may not be evicted."""
 Obstacle = Literal[
     "no_nodes",
     "excluded",
@@ -147,7 +149,7 @@ Obstacle = Literal[
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Shortfall:
-    """One way to launch, and the memory in which it falls furthest short."""
+    """One way to launch, with need and room in the memory that it is shortest of."""
 
     shape: ShapeKind
     pools: tuple[tuple[str, str], ...]
@@ -173,7 +175,7 @@ class Refusal:
     kind: RefusalKind
     need_bytes: int
     room_bytes: int
-    """With every allowed victim gone; for `never`, with every resident gone."""
+    """The room with every allowed victim gone; for `never`, with every resident gone."""
     blockers: tuple[str, ...] = ()
     """Names of the models in the way."""
     transient: bool = False

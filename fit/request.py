@@ -47,26 +47,27 @@ class ModelRules:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FitRequest:
-    """One more ready instance of a model: a new one, or a parked one woken."""
+    """A request for one more ready instance of a model: a new one, or a parked one woken."""
 
     model: str
     shapes: Mapping[Engine, ModelShape]
     """The engines that can read the model's files, and the model as each would see it."""
     rules: ModelRules = ModelRules()
     min_context: int = 0
-    """What the waiting prompt needs. It raises the bottom of the context band."""
+    """The tokens that the waiting prompt needs. It raises the least context."""
     min_gpus: int = 1
-    """On one node. Above 1 it is split even if it fits on fewer."""
+    """The fewest GPUs of one node to use. Above 1 the model is split even if it fits on fewer."""
     may_evict: bool = True
     replaces: str | None = None
-    """An instance of this model that gives way: it is stopped, whatever its pin or priority."""
+    """An instance of this model to stop for the new one, whatever its pin or priority."""
     waiters: int = 1
     crowded: bool = False
-    """Models are taking turns, so one that fits on one GPU must not tie up several."""
+    """Models are evicting each other, so one that fits on one GPU must not be split over several.
+    """
     to_park: bool = False
-    """It is started in order to be parked, so it must be able to park whatever its KV pool."""
+    """The instance is started only to be parked, so it may park even with a larger KV pool."""
     others_bytes: int | None = None
-    """About what the other models that are not ready would take; None if unknown."""
+    """Roughly the memory that the other models that are not ready would take; None if unknown."""
     pool_is_short: bool = False
     """Its requests have lately waited for room in the KV pool."""
     runners_up: int = 3

@@ -7,7 +7,7 @@ from fit.snapshot import RAM, Pool
 
 
 def room_bytes(pool: Pool, holdings: Iterable[tuple[int, int]], policy: FitPolicy) -> int | None:
-    """Bytes that a newcomer may claim, given each instance's (claim, seen); None if unknown.
+    """The bytes that a new claim may take, given each instance's (claim, seen); None if unknown.
 
     What an instance has claimed but not yet taken still looks free, so it is subtracted.
     """
@@ -32,5 +32,5 @@ def capacity_bytes(pool: Pool, policy: FitPolicy) -> int:
 
 
 def held_bytes(pool: Pool, claim: int, seen: int) -> int:
-    """The room that is sure to come back when an instance stops. A limit counts claims alone."""
+    """The room that stopping an instance is sure to free. Under a limit only its claim counts."""
     return seen if seen > claim and pool.limit_bytes is None else claim

@@ -1,4 +1,4 @@
-"""A model as far as its memory and speed depend on it."""
+"""A model's shape: the figures from its headers that decide its memory and speed."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -20,7 +20,7 @@ class Blocks(NamedTuple):
     window_values: int = 0
     """Keys and values cached for each token of a sliding window."""
     padding_values: int = 0
-    """For each token, what widens every layer's values to the widest layer's."""
+    """The values for each token that pad every layer's cache to the widest layer's."""
     state_layers: int = 0
     state_values: int = 0
     """Recurrent state for each sequence."""
@@ -28,7 +28,7 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Dimensions:
-    """The widths that set scratch memory and the rules of splitting. The largest layer's."""
+    """The widths that decide scratch memory and how a model can be split, for its largest layer."""
 
     width: int = 0
     vocab: int = 0
@@ -65,9 +65,9 @@ class LoraWeights:
 
     count: int
     rank: int
-    """vLLM: the largest."""
+    """vLLM: the largest rank among the adapters."""
     layer_bytes: tuple[int, ...]
-    """For each block, and then for all that lies outside the blocks."""
+    """The adapters' bytes in each block, then one entry for everything outside the blocks."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -103,9 +103,9 @@ class ModelShape:
     tiled: bool = False
     """llama.cpp reads prompts faster without repacking such weights: K-quants, on x86."""
     largest_tensor_bytes: int = 0
-    """Among the blocks."""
+    """The largest tensor inside the blocks."""
     merges: int = 0
-    """The tokenizer's merge rules."""
+    """The number of the tokenizer's merge rules."""
     unigram: bool = False
     """The tokenizer is a unigram model, which is searched through a large trie."""
     quantization: str = ""
@@ -118,14 +118,14 @@ class ModelShape:
 
     @property
     def repack_share(self) -> float:
-        """Of the weights that are multiplied, those that llama.cpp can repack."""
+        """The share of the blocks' and output layer's weights that llama.cpp can repack."""
         blocks = self.before[-1]
         repacked = blocks.repack_bytes + self.repack_output_bytes
         return repacked / (blocks.weight_bytes + self.output_bytes)
 
     @property
     def causal(self) -> bool:
-        """It keeps a cache, and only its last token has seen the whole text."""
+        """Whether tokens see only earlier ones, so that the model keeps a KV cache or a state."""
         whole = self.before[-1]
         return bool(whole.full_layers or whole.window_layers or whole.state_layers)
 
@@ -135,18 +135,16 @@ class ModelShape:
         return Blocks._make(map(int.__sub__, self.before[stop], self.before[start]))
 
 
-# JOINED from declared.py:
-# A model that is known only by the memory which its user declares.
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeclaredShape(ModelShape):
+    """A command's model, known only by the memory that its user declares."""
+
     ram_bytes: int
     gpu_bytes: int
 
 
 def declared_shape(ram_bytes: int, gpu_bytes: int) -> DeclaredShape:
-    """To the planner it is one layer, whose weights are all that the server holds on its device."""
+    """Presents declared memory as one layer, whose weights are all that the server holds."""
     size = gpu_bytes or ram_bytes
     return DeclaredShape(
         architecture="",

@@ -18,19 +18,19 @@ class Pool:
     key: str
     total_bytes: int
     free_bytes: int | None
-    """None when the probe failed. Nothing is placed on unknown."""
+    """None when the probe failed. Nothing is placed in such a pool."""
     limit_bytes: int | None = None
     """A cap on the sum of the engines' claims, as set by `--ram`."""
     index: int | None = None
     name: str = ""
     bandwidth_bytes_s: float | None = None
     flops: float | None = None
-    """As a hardware file states it. `fit.cards.card_of` fills in what is missing."""
+    """Set only by a hardware file. `fit.cards.card_of` fills in missing speed figures."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CpuSpeed:
-    """Tokens a second on all cores, times the model's `active_bytes`."""
+    """A measured CPU speed, as tokens a second on all cores times the model's `active_bytes`."""
 
     tiled: bool
     """As in `ModelShape`."""
@@ -42,7 +42,7 @@ class CpuSpeed:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GpuSpeed:
-    """For every card of one name."""
+    """A measured speed, which applies to every card of this name."""
 
     name: str
     prefill_bytes_s: float
@@ -76,7 +76,7 @@ class Capabilities:
     parks_on_cpu: bool = False
     parks_on_gpu: bool = False
     larger_pool: bool = False
-    """It can hold each request to the context in a KV pool that is larger."""
+    """The KV pool may be larger than the context, with each request still held to the context."""
     speeds: Speeds | None = None
     speeds_key: str = ""
     """Names the build and the machine to which `speeds` belong."""
@@ -84,7 +84,7 @@ class Capabilities:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Resident:
-    """An instance's share of one node. One split across nodes is on each, under the same id."""
+    """An instance's share of one node. A split across nodes appears on each, under one id."""
 
     id: str
     placement: Placement
@@ -96,7 +96,7 @@ class Resident:
     priority: int = 0
     pinned: bool = False
     protected: bool = False
-    """For the moment no victim: it is loading, leased, in its turn or already promised."""
+    """It may not be evicted yet: it is loading, leased, in its time slice or promised to a plan."""
     protected_s: float = 5.0
     """How long its protection is expected to last."""
     drain_s: float = 0.0

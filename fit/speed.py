@@ -1,4 +1,4 @@
-"""How long an engine takes to start, park, wake, prefill and decode, until it has been measured.
+"""Modelled times to start, park, wake, prefill and decode, used until they have been measured.
 
 The CPU figures come from llama.cpp on two EPYC cores. A GPU's token speeds are fitted to published
 results, in `fit.gpu_pace`. Its times to start, park and wake are assumptions.
@@ -45,7 +45,7 @@ class Machine(NamedTuple):
 
 
 def machine_of(head: NodeView, gpus: Sequence[Pool] = (), nodes: int = 1) -> Machine:
-    """The slowest GPU sets the pace of a split."""
+    """The hardware for an instance on `gpus`. A split runs at the speed of its slowest GPU."""
     slowest = min(gpus, key=lambda gpu: card_of(gpu).bandwidth_bytes_s, default=None)
     speeds = tuple([(engine, each.speeds) for engine, each in head.engines.items() if each.speeds])
     return Machine(
@@ -61,21 +61,23 @@ def machine_of(head: NodeView, gpus: Sequence[Pool] = (), nodes: int = 1) -> Mac
 def start_s(
     shape: ModelShape, launch: Launch, nodes: int = 1, speeds: Speeds | None = None
 ) -> float:
-    """From the order to ready, with the files on the node's disk."""
+    """The time from the start order to ready, with the files already on the node's disk."""
     engine = DESCRIPTIONS[launch.engine]
     start = engine.gpu_start if launch.uses_gpu else engine.cpu_start
     if speeds and (fixed_s := speeds.gpu_start_s if launch.uses_gpu else speeds.cpu_start_s):
         start = start._replace(fixed_s=fixed_s)
     seconds = start.seconds(shape.weight_bytes)
     if launch.repack:
-        seconds += REPACK.seconds(_ram_bytes(shape, launch))
+        dense, experts = ram_shares(shape, launch)
+        in_ram = dense * (shape.weight_bytes - shape.expert_bytes) + experts * shape.expert_bytes
+        seconds += REPACK.seconds(in_ram)
     if nodes > 1 and not engine.ranks:
         seconds += BETWEEN_NODES.seconds(shape.weight_bytes * (nodes - 1) / nodes)
     return seconds
 
 
 def park_s(shape: ModelShape, launch: Launch) -> float:
-    """On a CPU a parked engine is only an idle process."""
+    """Parking on a CPU takes no time: the process is only left idle."""
     return GPU_PARK_OR_WAKE.seconds(shape.weight_bytes) if launch.uses_gpu else 0.0
 
 
@@ -90,18 +92,19 @@ def wake_s(shape: ModelShape, launch: Launch) -> float:
 def pace(
     shape: ModelShape, launch: Launch, machine: Machine, fitted: Efficiency | None = None
 ) -> Pace:
-    """Decoding reads every active weight once a token, from wherever it lies."""
+    """A launch's prefill and decode times. `fitted` overrides the shipped GPU figures."""
     speeds = dict(machine.speeds).get(launch.engine, _UNMEASURED)
-    prefill_s, decode_s = _cpu_token_s(shape, launch, machine, speeds)
     if launch.uses_gpu:
         measured = next((gpu for gpu in speeds.gpus if gpu.name == machine.gpu_name), None)
         fitted = fitted or efficiency(launch.engine, machine.card, measured)
-        byte_s = decode_s / shape.active_bytes
+        shares, byte_s = ram_shares(shape, launch), 0.0
         if launch.cpu_offload_bytes:
             byte_s = 1 / (fitted.bus_of(machine.card) * launch.tensor_parallel)
-        offload = WeightsInRam(*ram_shares(shape, launch), byte_s)
-        found = gpu_pace(shape, launch, machine.card, offload, fitted)
+        elif any(shares):
+            byte_s = _cpu_token_s(shape, launch, machine, speeds)[1] / shape.active_bytes
+        found = gpu_pace(shape, launch, machine.card, WeightsInRam(*shares, byte_s), fitted)
     else:
+        prefill_s, decode_s = _cpu_token_s(shape, launch, machine, speeds)
         found = Pace(prefill_s, decode_s, batch_token_s=2 * prefill_s)
     if machine.nodes == 1:
         return found
@@ -112,8 +115,7 @@ def pace(
 def _cpu_token_s(
     shape: ModelShape, launch: Launch, machine: Machine, speeds: Speeds
 ) -> tuple[float, float]:
-    """To prefill and to decode with every weight in RAM, by the measurement at the nearest batch
-    size if there is one."""
+    """The times to prefill and to decode a token on the CPU, measured if a selftest has run."""
 
     def rates(repack: bool) -> tuple[float, float]:
         if rows := [r for r in speeds.cpu if (r.tiled, r.repack) == (shape.tiled, repack)]:
@@ -132,11 +134,6 @@ def _cpu_token_s(
         plain / prefill + repacked / repacked_prefill,
         plain / decode + repacked / repacked_decode,
     )
-
-
-def _ram_bytes(shape: ModelShape, launch: Launch) -> float:
-    dense, experts = ram_shares(shape, launch)
-    return dense * (shape.weight_bytes - shape.expert_bytes) + experts * shape.expert_bytes
 
 
 def ram_shares(shape: ModelShape, launch: Launch) -> tuple[float, float]:

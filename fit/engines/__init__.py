@@ -1,4 +1,4 @@
-"""One pure description for each engine. Other code asks these, and never names an engine."""
+"""A description of each engine, with no I/O. Other code asks it instead of naming an engine."""
 
 from collections.abc import Mapping
 

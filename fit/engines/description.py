@@ -1,4 +1,4 @@
-"""What the planner, the scheduler and the store may ask about an engine."""
+"""The interface through which the planner, the scheduler and the store ask about an engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -20,17 +20,17 @@ class Description(ABC):
     kv_types: Collection[str]
     eight_bit_kv_type: str
     capabilities: Capabilities
-    """Those of a full GPU build, which imagined hardware is taken to have."""
+    """The capabilities of a full GPU build, which hypothetical hardware is assumed to have."""
     cpu_start: Transfer
     gpu_start: Transfer
-    """From the order to ready, by the size of weights that are on the node's disk."""
+    """The time from the start order to ready, by the size of weights already on the node's disk."""
     pin = Transfer(0.0, inf)
-    """What an instance's first park on a GPU takes beyond later ones, to set its RAM aside."""
+    """The extra time that an instance's first park on a GPU takes, to pin its RAM."""
     drop: Transfer | None = None
     reload: Transfer | None = None
     """Parking on a GPU without the weights, and waking from that. None if the engine cannot."""
     shared_pool = False
-    """Requests that together overflow the context fail each other."""
+    """Running requests share one KV pool, and all of them fail if together they overflow it."""
     prompt_cache = False
     repacks = False
     applies_loras = False
@@ -38,9 +38,9 @@ class Description(ABC):
     """One request may have several adapters, each with a scale."""
     tensor_parallel = False
     ranks = False
-    """In a split across nodes, every part reads the files and runs the whole engine on as many
-    GPUs as the others, and they meet while they load. Otherwise the later parts only lend their
-    devices: they listen first, and the first part sends them the weights."""
+    """How a split across nodes works. If true, each node reads the files and runs the whole engine
+    on the same number of GPUs, and they connect while loading. If false, the later nodes only lend
+    their devices: they listen first, and the first node sends them the weights."""
 
     @abstractmethod
     def footprint(self, shape: ModelShape, launch: Launch) -> Footprint:
@@ -51,29 +51,29 @@ class Description(ABC):
         """Why the engine would refuse these settings for this model; None if it takes them."""
 
     @abstractmethod
-    def adjusted(self, shape: ModelShape, launch: Launch) -> Launch:
-        """The launch without the settings that the engine would ignore or run badly."""
-
-    @abstractmethod
     def all_layers(self, shape: ModelShape) -> int:
         """The sum of `gpu_layers` when none is left on the CPU."""
 
-    @abstractmethod
+    def adjusted(self, shape: ModelShape, launch: Launch) -> Launch:
+        """The launch without the settings that the engine would ignore or run badly."""
+        return launch
+
     def offload_steps(
         self, shape: ModelShape, context: int, frame: Frame, least_share: float, experts: bool
     ) -> list[Step]:
-        """Ever more in RAM, down to a `gpu_share` of `least_share`."""
+        """Launches with more and more weights in RAM, down to a `gpu_share` of `least_share`."""
+        return []
 
-    @abstractmethod
     def gpu_share(self, shape: ModelShape, launch: Launch) -> float:
-        """The figure that `min_gpu_share` bounds."""
+        """The share of the weights that is on GPUs, as `min_gpu_share` counts it."""
+        return 1.0
 
-    @abstractmethod
     def later_host_bytes(self, launch: Launch, first_host_bytes: int) -> int:
-        """The RAM of each later node of a split, beside what its devices hold."""
+        """The RAM that each node after the first needs in a split, beside its devices' share."""
+        return first_host_bytes
 
     def parked_host_bytes(self, footprint: Footprint, host_bytes: int) -> int:
-        """All private memory stays, and the GPUs' weights join it. The kernel may take the rest."""
+        """The RAM of a parked instance: its private memory plus the GPUs' weights."""
         return host_bytes - footprint.mapped_bytes + sum([gpu.weights for gpu in footprint.gpus])
 
     def dropped_host_bytes(self, footprint: Footprint, host_bytes: int) -> int:

@@ -1,11 +1,10 @@
-"""llama.cpp: where each tensor and cache goes, what the process adds, and what it refuses."""
+"""llama.cpp's memory: where each tensor and cache goes, and what the process adds to them."""
 
 from bisect import bisect_left
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from fit.engines import ggml_scratch as scratch
 from fit.engines.description import Description
 from fit.launch import Footprint, Frame, Launch, Step, Usage
 from fit.shape import Blocks, ModelShape
@@ -45,6 +44,8 @@ CUDA_HOST_BYTES = 512 * MiB
 RPC_SERVER_BYTES = 32 * MiB
 RPC_GPU_SERVER_BYTES = 640 * MiB
 """The RAM of an RPC server that drives GPUs."""
+PIPELINE_COPIES = 4
+"""A model split over several devices keeps the inputs of this many batches in flight."""
 
 
 class _ModelUsage(NamedTuple):
@@ -74,12 +75,12 @@ class LlamaCpp(Description):
     process_bytes = 46 * MiB
     """Code, threads and the graph's records."""
     logits_for_a_batch = False
-    """It reserves logits for every token of a batch. A CPU never touches them; a GPU holds them."""
+    """Whether logits are reserved for each token of a batch. That costs memory only on a GPU."""
 
     def footprint(self, shape: ModelShape, launch: Launch) -> Footprint:
         process = self.process_bytes + (launch.prompt_cache_bytes if self.prompt_cache else 0)
         if launch.cpu_devices:
-            # A server receives each tensor whole before it stores it.
+            # An RPC server receives each tensor whole before it stores it.
             context = RPC_SERVER_BYTES + max(shape.largest_tensor_bytes, shape.output_bytes)
         else:
             context = CUDA_CONTEXT_BYTES
@@ -94,7 +95,7 @@ class LlamaCpp(Description):
             else:
                 host += usage
         if loras := shape.loras:
-            # Each part is copied to the device of its layer. That of the embeddings is in RAM.
+            # Adapter weights go to their layer's device. Those for the embeddings stay in RAM.
             start = max(0, shape.layers + 1 - sum(launch.gpu_layers))
             in_ram = sum(loras.layer_bytes[: min(shape.layers, max(start, launch.cpu_moe))])
             host += Usage(weights=in_ram + loras.layer_bytes[-1])
@@ -102,7 +103,7 @@ class LlamaCpp(Description):
                 devices[at] += Usage(weights=sum(loras.layer_bytes[start : start + count]))
                 start += count
         if draft := shape.draft:
-            # It has the same context, and sits whole on the first device.
+            # The draft model has the same context, and sits whole on the first device.
             whole = (draft.layers + 1,) if devices else ()
             its = self._model_usage(draft, replace(launch, gpu_layers=whole, cpu_moe=0), 0, 0)
             if devices:
@@ -124,7 +125,7 @@ class LlamaCpp(Description):
         cells = _round_cells(launch.pool_tokens)
         window_cells = _round_cells(min(cells, shape.dims.window * slots + launch.ubatch))
         block_bytes = KV_BLOCK_BYTES[launch.kv_type]
-        need = scratch.scratch(shape, launch, cells, window_cells)
+        need = _scratch(shape, launch, cells, window_cells)
         logits = 4 * launch.ubatch * shape.dims.vocab if self.logits_for_a_batch else need.logits
 
         def usage(weights: int, blocks: Blocks, compute: int, overhead: int) -> Usage:
@@ -161,18 +162,18 @@ class LlamaCpp(Description):
             if outputs:
                 weights += shape.output_bytes
             if launch.cpu_devices:
-                compute = scratch.cpu_bytes(need)
+                compute = need.cpu_bytes()
             else:
-                compute = scratch.gpu_bytes(need, launch, logits if outputs else None)
+                compute = need.gpu_bytes(launch, logits if outputs else None)
                 if host_computes and not devices:
                     # A prompt's batches run on the first GPU even where the weights live in RAM.
                     compute += shape.largest_tensor_bytes
             devices.append(usage(weights, blocks, compute, device_overhead))
             start = stop
 
-        compute = scratch.cpu_bytes(need) if host_computes else need.masks + need.embeddings
+        compute = need.cpu_bytes() if host_computes else need.masks + need.embeddings
         if len(devices) > 1:
-            compute += (scratch.PIPELINE_COPIES - 1) * (need.masks + need.embeddings)
+            compute += (PIPELINE_COPIES - 1) * (need.masks + need.embeddings)
         overhead = host_overhead + _tables_bytes(shape, launch, slots, cells)
         host = usage(mapped, on_cpu, compute, overhead + (repacked if launch.repack else 0))
         if launch.repack and not devices:
@@ -208,7 +209,7 @@ class LlamaCpp(Description):
         return None
 
     def adjusted(self, shape: ModelShape, launch: Launch) -> Launch:
-        """With no kernel, flash attention would run on the CPU, far slower than going without."""
+        """Turns flash attention off where CUDA has no kernel, as it would run on the CPU."""
         if launch.uses_gpu and not _cuda_has_flash_attention(shape, launch.kv_type):
             return replace(launch, flash_attn=False)
         return launch
@@ -219,7 +220,7 @@ class LlamaCpp(Description):
     def offload_steps(
         self, shape: ModelShape, context: int, frame: Frame, least_share: float, experts: bool
     ) -> list[Step]:
-        """Experts go first, so KV and the other tensors keep the GPU."""
+        """Moves experts to RAM first, so that KV and the other tensors stay on the GPU."""
         layers = self.all_layers(shape)
         experts = experts and self.capabilities.expert_offload
         cpu_moe = shape.layers if experts and shape.expert_bytes else 0
@@ -237,7 +238,7 @@ class LlamaCpp(Description):
 
 
 def _dense_share(shape: ModelShape, gpu_layers: int) -> float:
-    """Of the non-expert weights that a GPU can hold. Input embeddings never leave RAM."""
+    """The share of non-expert weights on GPUs, not counting input embeddings, which stay in RAM."""
     if gpu_layers == 0:
         return 0.0
     every, left = shape.before[-1], shape.before[shape.layers + 1 - gpu_layers]
@@ -246,7 +247,7 @@ def _dense_share(shape: ModelShape, gpu_layers: int) -> float:
 
 
 def _cuda_has_flash_attention(shape: ModelShape, kv_type: str) -> bool:
-    """As `ggml_cuda_get_best_fattn_kernel` decides. A model with no attention needs no kernel."""
+    """Mirrors `ggml_cuda_get_best_fattn_kernel`. A model with no attention needs no kernel."""
     dims = shape.dims
     sizes, group = (dims.key_length, dims.value_length), dims.heads // dims.kv_heads
     if kv_type == "iq4_nl":
@@ -265,10 +266,10 @@ def _tables_bytes(shape: ModelShape, launch: Launch, slots: int, cells: int) -> 
 
 
 def host_caches(shape: ModelShape, launch: Launch) -> tuple[int, int]:
-    """Share `prompt_cache_bytes` out: (checkpoints for each slot, MiB of saved conversations).
+    """Divides `prompt_cache_bytes` into (checkpoints for each slot, MiB of saved conversations).
 
-    A sliding window or a recurrent state cannot be wound back, so such a model reuses a prompt
-    only from a checkpoint. Checkpoints therefore come first.
+    A sliding window or a recurrent state cannot be wound back, so such a model reuses a prompt only
+    from a checkpoint. Checkpoints therefore come first.
     """
     blocks = shape.before[-1]
     window_cells = min(_round_cells(launch.context), shape.dims.window)
@@ -280,3 +281,63 @@ def host_caches(shape: ModelShape, launch: Launch) -> tuple[int, int]:
 
 def _round_cells(tokens: int) -> int:
     return -(-tokens // CELL_STEP) * CELL_STEP
+
+
+class _Scratch(NamedTuple):
+    """The compute buffers: the bytes alive at the widest point of one batch's graph."""
+
+    masks: int
+    embeddings: int
+    activations: int
+    logits: int
+    """They are on the device that holds the output layer."""
+    cpu_operands: int
+    """A CPU converts a product's operand to the type of the weights."""
+    gpu_operands: int
+    """A GPU does so too, and converts one layer's KV to f16."""
+
+    def cpu_bytes(self) -> int:
+        """Only touched pages count, and a batch fills one of the two inputs for embeddings."""
+        graph = max(self.activations, self.logits + self.embeddings)
+        return self.masks + self.embeddings // 2 + graph + self.cpu_operands
+
+    def gpu_bytes(self, launch: Launch, logits: int | None) -> int:
+        """`logits` is None unless the device has the output layer."""
+        copies = PIPELINE_COPIES if len(launch.gpu_layers) > 1 else 1
+        graph = max(self.activations, 0 if logits is None else logits + self.embeddings)
+        return copies * (self.masks + self.embeddings) + graph + self.gpu_operands
+
+
+def _scratch(shape: ModelShape, launch: Launch, cells: int, window_cells: int) -> _Scratch:
+    """Activations are 32-bit. The multiples of `width` are what the engine's allocator leaves
+    around the widest tensors, as read from the buffer sizes that it logs."""
+    dims, blocks = shape.dims, shape.before[-1]
+    tokens = min(launch.ubatch, cells)
+    if not (blocks.full_layers or blocks.window_layers):
+        cells = tokens
+    queries, keys = dims.heads * dims.key_length, dims.kv_heads * dims.key_length
+    scores = 0 if launch.flash_attn else dims.heads * cells
+    experts = dims.experts_used * max(3 * dims.expert_ffn, 2 * dims.width) + dims.width
+    # The last layer feeds forward only the tokens whose output is wanted.
+    feeds_all = shape.layers > 1 or shape.encoder
+    widest = max(
+        (3 if dims.latent else 2) * queries + 2 * keys + scores,
+        max(3 * dims.ffn, experts) if feeds_all else 0,
+        4 * dims.state_width,
+    )
+    operand = max(dims.ffn, dims.experts_used * dims.expert_ffn, queries)
+    if shape.loras:  # An adapter's product lies beside the one to which it is added.
+        widest += operand
+    # A recurrent layer gathers every slot's state, and writes a new one beside it.
+    states = 2 * launch.slots * blocks.state_values // max(1, blocks.state_layers)
+    columns = cells + (window_cells if dims.window else 0)
+    expanded = 4 * keys * cells if launch.flash_attn and launch.kv_type != "f16" else 0
+    return _Scratch(
+        masks=tokens * columns * (2 if launch.flash_attn else 4),
+        embeddings=4 * tokens * 2 * dims.width,
+        activations=4 * (tokens * (widest + 3 * dims.width) + states),
+        # A decoder that embeds makes logits for every token; one that generates, for each slot.
+        logits=4 * tokens * dims.vocab if shape.encoder and blocks.full_layers else 0,
+        cpu_operands=2 * tokens * max(operand, scores),
+        gpu_operands=2 * tokens * max(operand, scores) + expanded,
+    )

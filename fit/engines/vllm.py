@@ -1,4 +1,4 @@
-"""vLLM with an explicit KV size: each worker's weights, pages, activations and graphs."""
+"""vLLM's memory when it is given its KV size: each worker's weights, KV pages and overheads."""
 
 from dataclasses import replace
 from math import ceil
@@ -10,31 +10,6 @@ from fit.shape import Blocks, LoraWeights, ModelShape
 from fit.snapshot import Capabilities
 from fit.units import GiB, MiB, Transfer
 
-# JOINED from vllm_lora.py:
-# The memory that vLLM sets aside for LoRA adapters.
-
-_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-
-
-def vllm_lora_rank(loras: LoraWeights) -> int:
-    """The value of `--max-lora-rank`, which must be one of a few."""
-    return next(rank for rank in _RANKS if rank >= loras.rank)
-
-
-def vllm_lora_bytes(shape: ModelShape, launch: Launch, layers: int) -> int:
-    """On each GPU of a stage. Every linear layer gets room, whichever ones the adapters change."""
-    if shape.loras is None:
-        return 0
-    dims = shape.dims
-    attention = 4 * dims.width + (dims.heads + dims.kv_heads) * (
-        dims.key_length + dims.value_length
-    )
-    recurrent = 2 * dims.width + 3 * dims.state_width
-    feed_forward = 3 * (dims.width + dims.ffn + dims.experts * (dims.width + dims.expert_ffn))
-    sides = layers * (max(attention, recurrent) + feed_forward)
-    return 2 * sides * vllm_lora_rank(shape.loras) * min(shape.loras.count, launch.slots)
-
-
 VLLM_KV_TYPES = {
     "f16": "auto",
     "bf16": "auto",
@@ -45,12 +20,12 @@ VLLM_KV_TYPES = {
 """The KV types, with the value of `--kv-cache-dtype`."""
 LEAST_BATCH_TOKENS = 2048
 MEDIA_TOKENS = {"gemma4": 2496}
-"""For models that must take an image or a video in one batch, where that needs a larger one."""
+"""The least batch for models that must take a whole image or video in one batch."""
 ONE_STAGE = {"gemma3n"}
-"""Besides the encoders, these have no pipeline parallelism."""
+"""The architectures, besides encoders, that vLLM cannot split into pipeline stages."""
 OFFLOAD_STEPS = 64
 PAGE_TOKENS = 128
-"""The largest that vLLM chooses. Its default is 64, and was 16 in older releases."""
+"""The largest KV page that vLLM chooses. Its default is 64, and was 16 in older releases."""
 STATE_PAGES = 3
 """For each sequence and recurrent layer: the running state, the last one, and a checkpoint."""
 CUDA_CONTEXT_BYTES = 800 * MiB
@@ -64,6 +39,7 @@ SAMPLER_BYTES = 16
 """For each sequence and word of the vocabulary: the logits, and the copies that sorting makes."""
 SERVER_BYTES = 2 * GiB
 WORKER_BYTES = 3 * GiB
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class Vllm(Description):
@@ -115,7 +91,7 @@ class Vllm(Description):
             if shape.projector:
                 weights += shape.projector.weight_bytes
                 compute += shape.projector.compute_bytes
-            whole = shape.rotary_bytes + vllm_lora_bytes(shape, launch, count)
+            whole = shape.rotary_bytes + _lora_bytes(shape, launch, count)
             usage = Usage(
                 weights=weights // ranks + whole - left,
                 kv=kv,
@@ -169,7 +145,7 @@ class Vllm(Description):
     def offload_steps(
         self, shape: ModelShape, context: int, frame: Frame, least_share: float, experts: bool
     ) -> list[Step]:
-        """Each GPU leaves a number of bytes in RAM. A pipeline's stages cannot."""
+        """vLLM offloads a number of bytes from each GPU, and only with a single pipeline stage."""
         most = min((1 - least_share) * shape.weight_bytes, shape.before[-1].weight_bytes)
         size = int(most) // (frame.tensor_parallel * OFFLOAD_STEPS)
         counts = range(1, OFFLOAD_STEPS + 1) if size and frame.stages == 1 else ()
@@ -178,8 +154,23 @@ class Vllm(Description):
     def gpu_share(self, shape: ModelShape, launch: Launch) -> float:
         return 1 - launch.cpu_offload_bytes * launch.gpu_count / shape.weight_bytes
 
-    def later_host_bytes(self, launch: Launch, first_host_bytes: int) -> int:
-        return first_host_bytes
+
+def vllm_lora_rank(loras: LoraWeights) -> int:
+    """The value of `--max-lora-rank`, which must be one of `LORA_RANKS`."""
+    return next(rank for rank in LORA_RANKS if rank >= loras.rank)
+
+
+def _lora_bytes(shape: ModelShape, launch: Launch, layers: int) -> int:
+    """The adapters' memory on each GPU. vLLM reserves it in every linear layer, used or not."""
+    if shape.loras is None:
+        return 0
+    dims = shape.dims
+    head = dims.key_length + dims.value_length
+    attention = 4 * dims.width + (dims.heads + dims.kv_heads) * head
+    recurrent = 2 * dims.width + 3 * dims.state_width
+    feed_forward = 3 * (dims.width + dims.ffn + dims.experts * (dims.width + dims.expert_ffn))
+    sides = layers * (max(attention, recurrent) + feed_forward)
+    return 2 * sides * vllm_lora_rank(shape.loras) * min(shape.loras.count, launch.slots)
 
 
 def vllm_batch_tokens(shape: ModelShape, launch: Launch) -> int:
@@ -204,12 +195,12 @@ def vllm_kv_bytes(shape: ModelShape, launch: Launch) -> int:
             most_layers = max(most_layers, ceil(layers / (among or 1)))
         start += count
     page_bytes, pages = _pages(shape, launch)
-    blocks = sum(map(mul, groups, pages)) + 1  # It sets one aside.
+    blocks = sum(map(mul, groups, pages)) + 1  # vLLM reserves one block.
     return ceil(blocks * most_layers * page_bytes * launch.kv_scale)
 
 
 def token_bytes(shape: ModelShape, launch: Launch) -> int:
-    """A worker's KV bytes over the tokens that it reports: one token in every group of layers."""
+    """The KV bytes of one token, as vLLM's log counts them: once in every group of layers."""
     blocks = shape.blocks(0, launch.gpu_layers[0] if launch.gpu_layers else shape.layers)
     layers = _group_size(blocks) * sum(_groups(blocks))
     return layers * max(_layer_token_bytes(shape, launch))

@@ -2,7 +2,7 @@
 
 from fit.launch import Launch, Measured
 from fit.plan import Part, Placement, Plan, Tier, Victim
-from fit.planner.device_set import DeviceSet, Layout
+from fit.planner.device_set import DeviceLayout, DeviceSet
 from fit.planner.extras import fastest_on_cpu, with_larger_pool, with_prompt_cache
 from fit.planner.job import PlanningJob
 from fit.planner.search import NewInstance, Option
@@ -68,7 +68,7 @@ def _with_extras(device_set: DeviceSet, base: Sized, spare_bytes: int) -> Sized:
 
 
 def _placement(
-    job: PlanningJob, device_set: DeviceSet, layout: Layout, sized: Sized, parks: bool
+    job: PlanningJob, device_set: DeviceSet, layout: DeviceLayout, sized: Sized, parks: bool
 ) -> Placement:
     claims = dict(layout.claims)
     claims[device_set.nodes[0].ram] += sized.host_bytes - layout.sized.host_bytes

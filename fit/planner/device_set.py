@@ -17,7 +17,7 @@ from fit.speed import Machine, machine_of
 Rooms = Mapping[PoolState, int]
 
 
-class Layout(NamedTuple):
+class DeviceLayout(NamedTuple):
     """A launch assigned to devices in order, with the bytes that it claims in each pool."""
 
     level: int
@@ -93,7 +93,7 @@ class DeviceSet:
         needs = [MemoryNeed((ram,), size) for ram, size in self._host_claims(sized).items()]
         return [MemoryNeed(self._device_pools, sum(sized.device_bytes)), *needs]
 
-    def best(self, rooms: Rooms, level: int | None = None) -> Layout | None:
+    def best(self, rooms: Rooms, level: int | None = None) -> DeviceLayout | None:
         """The least degraded layout that fits. `level` is `first_level(rooms)`, if known."""
         level = self.first_level(rooms) if level is None else level
         if level == self.levels:
@@ -136,7 +136,7 @@ class DeviceSet:
         shared = sizes[0] if self._device_pools == (ram,) else 0
         return sized.host_bytes + shared <= rooms[ram]
 
-    def _arrange(self, level: int, rooms: Rooms) -> Layout | None:
+    def _arrange(self, level: int, rooms: Rooms) -> DeviceLayout | None:
         even = self.even(level)
         if self.frame.stages <= 1:
             return self._layout(level, even, self.devices)
@@ -197,11 +197,11 @@ class DeviceSet:
             )
         return claims
 
-    def _layout(self, level: int, sized: Sized, devices: Sequence[DeviceState]) -> Layout:
+    def _layout(self, level: int, sized: Sized, devices: Sequence[DeviceState]) -> DeviceLayout:
         claims = self._host_claims(sized)
         for (pool, _), size in zip(devices, sized.device_bytes, strict=True):
             claims[pool] = claims.get(pool, 0) + size
-        return Layout(level, sized, devices, claims)
+        return DeviceLayout(level, sized, devices, claims)
 
 
 def _in_proportion(total: int, most: Sequence[int]) -> list[int]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fit.planner.costs import typical_request_s
-from fit.planner.device_set import DeviceSet, Layout, Rooms
+from fit.planner.device_set import DeviceLayout, DeviceSet, Rooms
 from fit.planner.sizing import Sized, Sizer
 from fit.request import FitRequest
 from fit.snapshot import NodeView
@@ -52,8 +52,8 @@ def with_prompt_cache(sizer: Sizer, sized: Sized, spare_bytes: int) -> Sized:
 
 
 def with_larger_pool(
-    device_set: DeviceSet, base: Layout, rooms: Rooms, request: FitRequest
-) -> Layout:
+    device_set: DeviceSet, base: DeviceLayout, rooms: Rooms, request: FitRequest
+) -> DeviceLayout:
     """Grows the KV pool as far as the room allows, so that long requests can run side by side.
 
     GPU room that no other model could want is used at once. RAM, and room that other models may

@@ -10,7 +10,7 @@ from fit.plan import Cost, Placement
 from fit.planner import candidates
 from fit.planner.candidates import CandidateSource
 from fit.planner.costs import MOVE_RESTARTS, bystanders_s, typical_request_s
-from fit.planner.device_set import DeviceSet, Layout, Rooms
+from fit.planner.device_set import DeviceLayout, DeviceSet, Rooms
 from fit.planner.job import PlanningJob
 from fit.planner.sizing import Sizer
 from fit.planner.state import (
@@ -33,7 +33,7 @@ OFFLOAD_VICTIMS_TRIED = 3
 
 class NewInstance(NamedTuple):
     device_set: DeviceSet
-    layout: Layout
+    layout: DeviceLayout
 
 
 class Option(NamedTuple):
@@ -201,7 +201,7 @@ class _PlanSearch:
 
     def _layouts(
         self, device_set: DeviceSet, level: int, floor_s: float
-    ) -> Iterator[tuple[Layout, Eviction]]:
+    ) -> Iterator[tuple[DeviceLayout, Eviction]]:
         """Finds the cheapest victims for a level, then the best layout in the room they leave."""
         waiters, cutoff_s = self._job.prices.waiters, self._cutoff_s(device_set)
         if floor_s >= cutoff_s:
@@ -226,7 +226,7 @@ class _PlanSearch:
 
     def _with_slack(
         self, device_set: DeviceSet, level: int, needs: list[MemoryNeed], cutoff_s: float
-    ) -> Iterator[tuple[Layout, Eviction]]:
+    ) -> Iterator[tuple[DeviceLayout, Eviction]]:
         """Retries a split that whole layers did not fit: with a layer more a GPU, then all room."""
         scope, waiters = self._outlook, self._job.prices.waiters
         devices, size = needs[0]

@@ -118,8 +118,8 @@ class PoolState:
         room = room_bytes(self.view, [(self.claimed, self.taken)], policy)
         now = NO_ROOM if room is None else room + self.displaced_bytes
         evicting = now + freed[EVICTING]
-        later = evicting + freed[AFTER_WAIT]
-        self.rooms = (now, evicting, later, later + freed[EMPTIED], bare, bare - freed[EMPTIED])
+        waited = evicting + freed[AFTER_WAIT]
+        self.rooms = (now, evicting, waited, waited + freed[EMPTIED], bare, bare - freed[EMPTIED])
 
 
 class DeviceState(NamedTuple):
@@ -165,9 +165,7 @@ class ClusterState:
         for node in self.nodes:
             for pool in node.pools.values():
                 pool.compute_rooms(policy)
-        self.any_protected = any(
-            resident.scope == AFTER_WAIT for resident in self.residents.values()
-        )
+        self.any_protected = any(each.scope == AFTER_WAIT for each in self.residents.values())
 
     def _add_residents(self, node: NodeState, request: FitRequest, policy: FitPolicy) -> None:
         pools = node.pools
@@ -176,8 +174,7 @@ class ClusterState:
             own = resident.model == request.model
             displaced = own and _is_displaced(view, request)
             if displaced:
-                # The new instance takes over its requests, so only a surviving prompt cache is
-                # lost.
+                # The new instance takes over its requests, so only its prompt cache can be lost.
                 dropped = view.parked and view.placement.parts[0].gpus
                 resident.stop_s = 0.0 if dropped else view.cache_s
             first = (self.displaced if displaced else self.residents).setdefault(view.id, resident)
@@ -210,9 +207,6 @@ def _merged(resident: ResidentCost, share: ResidentCost) -> ResidentCost:
     """An instance that spans nodes is as hard to evict as its hardest part."""
     if (share.scope, share.stop_s) > (resident.scope, resident.stop_s):
         resident.view, resident.hold = share.view, share.hold
-        resident.scope, resident.stop_s, resident.approx_s = (
-            share.scope,
-            share.stop_s,
-            share.approx_s,
-        )
+        resident.scope = share.scope
+        resident.stop_s, resident.approx_s = share.stop_s, share.approx_s
     return resident

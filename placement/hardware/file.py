@@ -1,4 +1,4 @@
-"""The hardware file: imagined nodes, for `roost plan` and `roost simulate`."""
+"""The hardware file's keys: hypothetical nodes, for `roost plan` and `roost simulate`."""
 
 import re
 from contextlib import suppress
@@ -46,7 +46,7 @@ Bandwidth = Annotated[int, BeforeValidator(_bytes_per_s)]
 
 
 class GpuSpec(Section):
-    """Written as a size, as a name from `NAMED_GPUS`, or with these keys."""
+    """A GPU, written as a size, as a name from `NAMED_GPUS`, or with these keys."""
 
     name: str = ""
     memory: Annotated[Memory, Field(gt=0)] | None = None
@@ -146,8 +146,8 @@ class NodeSpec(Section):
         for at, running in enumerate(self.running):
             indices = running.gpus or ()
             if len(set(indices)) < len(indices) or max(indices, default=-1) >= gpus:
-                mend = f"list each of 0 to {gpus - 1} at most once" if gpus else "remove the key"
-                problem = f"the node has {gpus} GPUs; {mend}"
+                advice = f"list each of 0 to {gpus - 1} at most once" if gpus else "remove the key"
+                problem = f"the node has {gpus} GPUs; {advice}"
                 raise MisplacedValueError(["running", at, "gpus"], problem)
         return self
 

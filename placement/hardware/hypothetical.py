@@ -1,4 +1,4 @@
-"""A snapshot of imagined hardware, with the models that its file says are running."""
+"""Builds a snapshot from a hardware file, with the models that it lists as running."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -24,7 +24,7 @@ class _DoesNotRunError(Exception):
 
 
 def hypothetical_policy(catalogue: Catalogue) -> FitPolicy:
-    """Imagined hardware counts as a trusted network."""
+    """Hypothetical hardware counts as a trusted network."""
     return replace(catalogue.policy.fit, split_across_nodes=True)
 
 
@@ -42,14 +42,18 @@ def hypothetical_snapshot(
 
 
 def _occupied(spec: NodeSpec, name: str, catalogue: Catalogue, shapes_of: ShapesOf) -> NodeView:
-    """The file says that they run, so they are squeezed in before it is called wrong."""
+    """A node with its `running` models placed.
+
+    The file says that they do run, so before it is rejected they are tried without headroom, at
+    their least context, and offloaded.
+    """
     policy = catalogue.policy.fit
-    brimful = replace(policy, gpu_headroom_bytes=0, ram_headroom_bytes=0)
+    no_headroom = replace(policy, gpu_headroom_bytes=0, ram_headroom_bytes=0)
     requests = list(_requests(spec, catalogue, shapes_of))
 
     def filled(policy: FitPolicy, *, least: bool, offload: Offload) -> NodeView:
         node = spec.view(name)
-        # The parked went in first, while there was still room to start them.
+        # Parked models go first: each needed its full room once, before the others started.
         for at in sorted(range(len(requests)), key=lambda at: not spec.running[at].parked):
             request = _squeezed(requests[at], least=least, offload=offload)
             outcome = _planned(node, spec.running[at], request, policy)
@@ -61,14 +65,14 @@ def _occupied(spec: NodeSpec, name: str, catalogue: Catalogue, shapes_of: Shapes
 
     attempts: list[tuple[FitPolicy, bool, Offload]] = [
         (policy, False, "never"),
-        (brimful, False, "never"),
-        (brimful, True, "never"),
+        (no_headroom, False, "never"),
+        (no_headroom, True, "never"),
         (policy, False, "auto"),
     ]
     for attempt, least, offload in attempts:
         with suppress(_DoesNotRunError):
             return filled(attempt, least=least, offload=offload)
-    return filled(brimful, least=True, offload="auto")
+    return filled(no_headroom, least=True, offload="auto")
 
 
 def _squeezed(request: FitRequest, *, least: bool, offload: Offload) -> FitRequest:
@@ -87,8 +91,8 @@ def _squeezed(request: FitRequest, *, least: bool, offload: Offload) -> FitReque
 def _requests(spec: NodeSpec, catalogue: Catalogue, shapes_of: ShapesOf) -> Iterator[FitRequest]:
     for at, running in enumerate(spec.running):
         if (model := catalogue.resolve(running.model)) is None:
-            mend = catalogue.advice_on(running.model)
-            problem = f"{running.model!r} is not in the catalogue; {mend}"
+            advice = catalogue.advice_on(running.model)
+            problem = f"{running.model!r} is not in the catalogue; {advice}"
             raise _DoesNotRunError(at, "model", problem)
         rules = catalogue.models[model].rules
         if running.context:
@@ -107,9 +111,9 @@ def _requests(spec: NodeSpec, catalogue: Catalogue, shapes_of: ShapesOf) -> Iter
 def _planned(
     node: NodeView, running: RunningSpec, request: FitRequest, policy: FitPolicy
 ) -> Plan | Refusal:
-    """The residents so far count as other programs, so that none of them is woken or moved."""
+    """Plans one running model. Earlier ones count as other programs, so that none is moved."""
     gpus = node.gpus if running.gpus is None else tuple(node.gpus[i] for i in running.gpus)
-    # What cannot be read now was free when the model started.
+    # A GPU marked `unknown` is taken to have been empty when the model started.
     gpus = tuple(
         replace(gpu, free_bytes=gpu.total_bytes) if gpu.free_bytes is None else gpu for gpu in gpus
     )

@@ -1,4 +1,4 @@
-"""Popular models' shapes, for imagined hardware: `source: named:llama-3.1-8b[:Q4_K_M]`."""
+"""Popular models' shapes, for planning without files: `source: named:llama-3.1-8b[:Q4_K_M]`."""
 
 from collections.abc import Mapping
 from functools import cache

@@ -1,4 +1,4 @@
-"""A live cluster's nodes and catalogue as JSON, for what-ifs elsewhere."""
+"""Encodes a live cluster's nodes and catalogue as JSON, so that a client can plan against them."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from placement.errors import RoostError
 
 VERSION = 1
 PRIVATE_KEYS: Any = {"engines": True, "profiles": True, "models": {"__all__": {"env", "args"}}}
-"""They may hold secrets, and no plan depends on them."""
+"""Left out of the catalogue: these keys may hold secrets, and no plan depends on them."""
 
 
 def encode(snapshot: Snapshot, catalogue: Catalogue, time_s: float) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a node really has free, and what each engine really holds."""
+"""Measures a node's free memory, and the memory that each engine holds."""
 
 from placement.probes.prober import Prober
 from placement.probes.sample import Sample

@@ -67,7 +67,7 @@ def open_card(nvml: Any, index: int) -> list[NvidiaDevice]:
 
 
 def unopened(index: int, name: str = "") -> NvidiaDevice:
-    """Stands for a GPU that is there and cannot be read, so that the node stays a GPU node."""
+    """A placeholder for a GPU that cannot be read, so that the node is not taken for CPU-only."""
     return NvidiaDevice(uuid=f"unknown-{index}", index=index, name=name)
 
 

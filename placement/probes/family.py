@@ -1,4 +1,4 @@
-"""An engine's processes and their RAM, found without scanning every process on the machine."""
+"""Finds an engine's processes and their RAM, without scanning every process on the machine."""
 
 import os
 import time
@@ -25,7 +25,7 @@ class Family:
         all_threads = now >= self._all_threads_due
         if all_threads:
             self._all_threads_due = now + _ALL_THREADS_EVERY_S
-        # A remembered pid that is now in another group belongs to a stranger.
+        # A known pid that is now in another group has been reused by an unrelated process.
         pending = [pid for pid, group in self._groups.items() if group_of(pid) == group]
         pending.append(self.leader)
         self._groups = {}

@@ -1,4 +1,4 @@
-"""GPU memory, through NVML."""
+"""Reads each GPU's memory and processes through NVML."""
 
 import os
 from dataclasses import dataclass, field
@@ -29,7 +29,9 @@ class GpuReading:
 class Gpus:
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._nvml: Any = import_module("pynvml")  # 50 ms, which most commands need not pay.
+        self._nvml: Any = import_module(
+            "pynvml"
+        )  # Imported late: most commands need not pay 50 ms.
         self._setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._initialised = False
         self._found: list[NvidiaDevice] = []
@@ -47,7 +49,7 @@ class Gpus:
         return [self._read(device) for device in self._visible]
 
     def _discover(self) -> None:
-        """A device that was seen once is never forgotten, whatever fails later."""
+        """Lists the devices. One that was seen before is kept, so a failure cannot hide a GPU."""
         nvml, self.error = self._nvml, ""
         try:
             if not self._initialised:
@@ -64,13 +66,13 @@ class Gpus:
         self._found = found + [device for device in self._found if device.index not in indexes]
         self._visible = devices.visible(self._found, self._setting)
         if all(device.handle is not None for device in self._visible):
-            self.error = ""  # Whatever failed is hidden from us, or `_read` meets it again.
+            self.error = ""  # The failed GPU is not visible, or `_read` will report it again.
 
     def _open(self, index: int) -> list[NvidiaDevice]:
         try:
             opened = devices.open_card(self._nvml, index)
         except self._nvml.NVMLError_NoPermission:
-            return []  # A device cgroup keeps it for others, and CUDA skips it too.
+            return []  # A device cgroup denies access to it, and CUDA skips it too.
         except self._nvml.NVMLError as error:
             self.error = f"NVML cannot open GPU {index}: {error}"
             return [d for d in self._found if d.index == index] or [devices.unopened(index)]
@@ -89,14 +91,14 @@ class Gpus:
             present = devices.has_device_files(self._root) or devices.has_card_on_bus(self._root)
         else:
             present = True
-        # Which card it is cannot be told, so it takes the first number that is not hidden.
+        # Without NVML the card's number is unknown, so assume the first that is visible.
         first = (self._setting or "").split(",")[0].strip()
         return [devices.unopened(int(first) if first.isdecimal() else 0)] if present else []
 
     def _read(self, device: NvidiaDevice) -> GpuReading:
         if device.handle is None:
             return GpuReading(device=device)
-        # Processes first, so that what one takes between the two calls is not counted as room.
+        # Read processes first, so that memory taken between the two calls is not counted as room.
         by_pid = self._processes(device)
         complete = bool(by_pid) and all(
             size and group_of(pid) is not None and not _serves_mps(pid)

@@ -1,4 +1,4 @@
-"""The RAM and the cores that this process may really use."""
+"""The RAM and the cores that this process may use, within its cgroup's limits."""
 
 import os
 from pathlib import Path
@@ -18,14 +18,8 @@ def ram_pool(
     levels = [(machine, None if available is None else available * KiB), *cgroup.memory()]
     known = [free for _, free in levels if free is not None]
     total = min(total for total, _ in levels)
-    return Pool(
-        key=RAM,
-        total_bytes=total,
-        free_bytes=max(0, min(known) - int(total * reserve_share))
-        if len(known) == len(levels)
-        else None,
-        limit_bytes=limit_bytes,
-    )
+    free = max(0, min(known) - int(total * reserve_share)) if len(known) == len(levels) else None
+    return Pool(key=RAM, total_bytes=total, free_bytes=free, limit_bytes=limit_bytes)
 
 
 def usable_cores(root: Path, cgroup: Cgroup) -> int:

@@ -1,10 +1,10 @@
-"""Reading the kernel's small files, with no buffered file object in the way."""
+"""Reads small files under /proc and /sys, without the cost of a buffered file object."""
 
 import os
 
 
 def read(path: str) -> bytes:
-    """Empty if the file is absent or unreadable: processes end and controllers differ."""
+    """Empty if the file cannot be read, as when a process has ended or a controller is absent."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -28,13 +28,14 @@ class Prober:
         self._families: dict[str, Family] = {}
 
     def sample(self, groups: Mapping[str, int]) -> Sample:
-        """`groups` maps each instance to its process group's leader. A failed probe is unknown.
+        """Reads the node's memory. `groups` maps each instance to its process group's leader.
 
-        Holdings are read before free bytes, so that an engine's growth is never counted as room.
+        A pool that cannot be read has `free_bytes` None. The instances are read before the free
+        bytes, so that memory which an engine takes meanwhile is never counted as room.
         """
         self._families = {name: self._family(name, leader) for name, leader in groups.items()}
-        members = {name: family.members() for name, family in self._families.items()}
-        resident = {name: resident_bytes(pids) for name, pids in members.items()}
+        pids_of = {name: family.members() for name, family in self._families.items()}
+        resident = {name: resident_bytes(pids) for name, pids in pids_of.items()}
         readings = self._gpus.read()
         # A discrete card beside an integrated one is the one worth using.
         readings = [gpu for gpu in readings if not gpu.device.integrated] or readings
@@ -44,7 +45,7 @@ class Prober:
         seen, held = {}, {}
         for name, leader in groups.items():
             anonymous, everything = resident[name]
-            on_gpus = _gpu_bytes(readings, leader, members[name])
+            on_gpus = _gpu_bytes(readings, leader, pids_of[name])
             seen[name], held[name] = {RAM: anonymous, **on_gpus}, {RAM: everything, **on_gpus}
             if unified:
                 # Managed memory can be in both figures, so only the larger is a lower bound.
@@ -69,11 +70,11 @@ class Prober:
         return known if known and known.leader == leader else Family(leader)
 
 
-def _gpu_bytes(readings: list[GpuReading], leader: int, members: list[int]) -> dict[str, int]:
-    """By UUID, leaving out each device that cannot say."""
+def _gpu_bytes(readings: list[GpuReading], leader: int, pids: list[int]) -> dict[str, int]:
+    """An instance's bytes by GPU UUID, leaving out each GPU that cannot attribute its memory."""
     found = {}
     for gpu in readings:
-        size = sum(n for pid, n in gpu.by_pid.items() if pid in members or group_of(pid) == leader)
+        size = sum(n for pid, n in gpu.by_pid.items() if pid in pids or group_of(pid) == leader)
         if size or gpu.complete:
             found[gpu.device.uuid] = size
     return found

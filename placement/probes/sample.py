@@ -24,4 +24,4 @@ class Sample:
     cuda_version: tuple[int, int] | None = None
     """The newest CUDA that the driver runs."""
     compute_capability: tuple[int, int] | None = None
-    """That of the oldest GPU."""
+    """The compute capability of the oldest GPU."""

@@ -9,7 +9,7 @@ from zlib import crc32
 
 from fit.launch import Engine, Launch, Measured
 from fit.plan import Plan, Refusal
-from fit.planner.pool import whole_gpu_bytes
+from fit.planner.sizing import whole_gpu_bytes
 from fit.request import FitRequest
 from fit.snapshot import Snapshot
 from placement.config.catalogue import ModelSpec

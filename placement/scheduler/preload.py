@@ -129,7 +129,7 @@ def _may_start(cluster: SchedulerState, model: ModelState, room_bytes: int) -> b
     if model.spec.floor or model.spec.idle_timeout is not None or model.failure:
         return False
     return any(
-        DESCRIPTIONS[engine].abilities.parks_on_gpu and shape.weight_bytes < room_bytes
+        DESCRIPTIONS[engine].capabilities.parks_on_gpu and shape.weight_bytes < room_bytes
         for engine, shape in reading.shapes.items()
     )
 

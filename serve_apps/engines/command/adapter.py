@@ -33,7 +33,7 @@ class CommandAdapter(Adapter):
         """Measurements are kept under the build, so they lapse when a command is edited."""
         if not self._commands:
             return None
-        return replace(Command.abilities, build=short_key(repr(self._commands))[:8])
+        return replace(Command.capabilities, build=short_key(repr(self._commands))[:8])
 
     def check(self, spec: ModelSpec) -> None:
         """The catalogue has refused the keys that a command does not take."""

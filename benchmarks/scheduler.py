@@ -19,8 +19,9 @@ from fit import FitRequest, Plan, Snapshot, plan_fit
 from placement.scheduler.events import SchedulerEvent
 from placement.scheduler.machine import Scheduler
 from placement.simulator import Arrival
-from placement.simulator.cluster.world import Setting, World
+from placement.simulator.cluster.world import World
 from placement.simulator.experiment import setting_of
+from placement.simulator.setting import Setting
 
 MODELS_PER_NODE = 10
 RESIDENTS_PER_GPU = 4
@@ -53,7 +54,7 @@ def measure(nodes: int, seconds: float, cold_per_s: float) -> None:
     setting = full_cluster(nodes)
     world = World(setting)
     world.run_until(WARM_UP_S)
-    scheduler = world.control.scheduler
+    scheduler = world.controller.scheduler
     assert scheduler is not None
     spent: defaultdict[str, list[float]] = defaultdict(list)
 

@@ -82,7 +82,7 @@ class SimulatedClient(workloads.Client):
         return self.ask(workloads.EMBEDDER, text.split(), 0, None)
 
     async def ask(self, model, prompt, tokens, due):
-        """The stand-ins read each letter as a token, those of the chat template included."""
+        """The stand-ins read each character as a token, those of the chat template included."""
         loop = asyncio.get_running_loop()
         world, due = loop.selector.world, due or loop.time()
         await asyncio.sleep(due - loop.time())
@@ -96,9 +96,13 @@ class SimulatedClient(workloads.Client):
         try:
             await ended.wait()
         finally:
-            for host in world.hosts.values():
-                for job in [job for job in host.jobs.values() if job.request is request]:
-                    host.traffic.cut(job.number, "client_left", "")
+            for host in world.nodes.values():
+                for attempt in [
+                    attempt
+                    for attempt in host.traffic.attempts.values()
+                    if attempt.request is request
+                ]:
+                    host.traffic.cancel(attempt.number, "client_left", "")
         first_s = (request.first_token_at or request.ended_at) - due
         return Result(first_s, request.ended_at - due, error=request.error)
 

@@ -1,4 +1,4 @@
-"""The policies that Roost is compared with. All share its node machine, estimates and shapes."""
+"""The policies that Roost is compared with. Only the planner and its tuning differ."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,38 +10,30 @@ from fit.plan import Placement, Plan, Refusal
 from fit.request import FitPolicy, FitRequest
 from fit.snapshot import RAM, NodeView, Pool, Resident, Snapshot
 from placement.scheduler.tuning import Planner, Tuning
-from placement.simulator.cluster.world import Setting
 from placement.simulator.lru import LeastRecentlyUsed
 from placement.simulator.requests import Arrival
+from placement.simulator.setting import Setting
 
 Variants = Callable[[Setting, Sequence[Arrival]], Iterable[Setting]]
-"""A policy's forms. Each is run, and the best result stands for the policy."""
-
-
-def _roost(setting: Setting, _: Sequence[Arrival]) -> Iterator[Setting]:
-    yield setting
-
-
-def _roost_unparked(setting: Setting, _: Sequence[Arrival]) -> Iterator[Setting]:
-    yield _without_parking(setting)
+"""A policy's variants. Each is run, and the one with fewest failures, then least wait, counts."""
 
 
 def _lru(setting: Setting, _: Sequence[Arrival], most: int | None = None) -> Iterator[Setting]:
     for drains in (False, True):
-        yield _run_by(LeastRecentlyUsed(drains, most=most), _without_parking(setting))
+        yield _with_planner(LeastRecentlyUsed(drains, most=most), setting.without_parking())
 
 
 def _lru_sleep(
-    setting: Setting, _: Sequence[Arrival], forms: Sequence[Sequence[int]]
+    setting: Setting, _: Sequence[Arrival], variants: Sequence[Sequence[int]]
 ) -> Iterator[Setting]:
-    """`forms` are the sleep levels that a victim may take, in order of preference."""
-    for levels in forms:
+    """Each variant lists the vLLM sleep levels that a victim may take, in order of preference."""
+    for levels in variants:
         for drains in (False, True):
-            yield _run_by(LeastRecentlyUsed(drains, levels), setting)
+            yield _with_planner(LeastRecentlyUsed(drains, levels), setting)
 
 
 def _count_lru(setting: Setting, trace: Sequence[Arrival]) -> Iterator[Setting]:
-    """The limit is the most models that always fit: as many of the largest as there is room for."""
+    """LRU with a limit on the number of models: as many of the largest as there is room for."""
     requests = sorted(_requests(setting, trace), key=_weight_bytes, reverse=True)
     packed = _packed(setting.nodes, requests, setting.catalogue.policy.fit)
     fitted = {placement.model for placement in packed}
@@ -51,14 +43,14 @@ def _count_lru(setting: Setting, trace: Sequence[Arrival]) -> Iterator[Setting]:
 
 
 def _static(setting: Setting, trace: Sequence[Arrival]) -> Iterator[Setting]:
-    """Knowing the trace, it loads what serves the most requests. The other models are refused."""
+    """Preloads the models that serve the most requests of this trace, and refuses the others."""
     for per_byte in (True, False):
         requests = sorted(
             _requests(setting, trace),
             key=lambda r: -r.requests_per_s / (_weight_bytes(r) if per_byte else 1),
         )
         resident = _packed(setting.nodes, requests, setting.catalogue.policy.fit)
-        only = _run_by(_only({p.model for p in resident}), _without_parking(setting))
+        only = _with_planner(_only({p.model for p in resident}), setting.without_parking())
         yield replace(only, resident=resident, parked=())
 
 
@@ -67,19 +59,21 @@ def _floor(setting: Setting, trace: Sequence[Arrival]) -> Iterator[Setting]:
     requests = sorted(_requests(setting, trace), key=lambda request: -request.requests_per_s)
     size_bytes = 2**50
 
-    def vast(pool: Pool) -> Pool:
+    def unlimited(pool: Pool) -> Pool:
         return replace(pool, total_bytes=size_bytes, free_bytes=size_bytes, limit_bytes=None)
 
-    nodes = [replace(n, ram=vast(n.ram), gpus=tuple(map(vast, n.gpus))) for n in setting.nodes]
+    nodes = [
+        replace(n, ram=unlimited(n.ram), gpus=tuple(map(unlimited, n.gpus))) for n in setting.nodes
+    ]
     resident = _packed(nodes, requests, setting.catalogue.policy.fit)
     yield replace(setting, nodes=nodes, resident=resident, parked=())
 
 
 POLICIES: Mapping[str, Variants] = {
-    "roost": _roost,
-    "roost-no-parking": _roost_unparked,
-    "lru-sleep": partial(_lru_sleep, forms=[(1,), (2,), (1, 2)]),
-    "lru-sleep-1": partial(_lru_sleep, forms=[(1,)]),
+    "roost": lambda setting, _: [setting],
+    "roost-no-parking": lambda setting, _: [setting.without_parking()],
+    "lru-sleep": partial(_lru_sleep, variants=[(1,), (2,), (1, 2)]),
+    "lru-sleep-1": partial(_lru_sleep, variants=[(1,)]),
     "lru": _lru,
     "count-lru": _count_lru,
     "static": _static,
@@ -88,6 +82,7 @@ POLICIES: Mapping[str, Variants] = {
 
 
 def _only(models: set[str]) -> Planner:
+    """A planner that never evicts. It caches its refusals of other models, to save time."""
     refusals: dict[str, Refusal] = {}
 
     def plan(snapshot: Snapshot, request: FitRequest, policy: FitPolicy) -> Plan | Refusal:
@@ -101,7 +96,7 @@ def _only(models: set[str]) -> Planner:
     return plan
 
 
-def _run_by(planner: Planner, setting: Setting) -> Setting:
+def _with_planner(planner: Planner, setting: Setting) -> Setting:
     tuning = Tuning(
         plan=planner,
         slice_per_swap=0,
@@ -113,12 +108,6 @@ def _run_by(planner: Planner, setting: Setting) -> Setting:
     return replace(setting, tuning=tuning)
 
 
-def _without_parking(setting: Setting) -> Setting:
-    catalogue = setting.catalogue
-    policy = type(catalogue.policy)(**catalogue.policy.model_dump() | {"parking": False})
-    return replace(setting, catalogue=catalogue.model_copy(update={"policy": policy}))
-
-
 def _weight_bytes(request: FitRequest) -> int:
     return min((shape.weight_bytes for shape in request.shapes.values()), default=1)
 
@@ -127,20 +116,19 @@ def _requests(setting: Setting, trace: Sequence[Arrival]) -> Iterator[FitRequest
     times = [arrival.time_s for arrival in trace]
     span_s = max(1.0, max(times, default=0) - min(times, default=0))
     for model, count in Counter(arrival.model for arrival in trace).items():
-        if not isinstance(inspection := setting.inspections[model], str):
-            yield FitRequest(
-                model=model,
-                shapes=inspection.shapes,
-                rules=setting.catalogue.models[model].rules,
-                may_evict=False,
-                requests_per_s=count / span_s,
-            )
+        yield FitRequest(
+            model=model,
+            shapes=setting.inspections[model].shapes,
+            rules=setting.catalogue.models[model].rules,
+            may_evict=False,
+            requests_per_s=count / span_s,
+        )
 
 
 def _packed(
     nodes: Sequence[NodeView], requests: Iterable[FitRequest], policy: FitPolicy
 ) -> list[Placement]:
-    """Place each that still fits without an offload that it could do without."""
+    """Place the models in order, evicting none and skipping any that no longer fits."""
     views = {node.name: node for node in nodes}
     placements = []
     for request in requests:

@@ -1,4 +1,4 @@
-"""From what a user has (files, records or plain data) to a run's result."""
+"""`simulate`: turns a user's files or dicts into a `Setting`, runs it, and collects the result."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,8 +7,6 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from fit.launch import Engine
-from fit.shape import ModelShape
 from fit.snapshot import NodeView, Pool, Snapshot
 from placement.config.catalogue import Catalogue
 from placement.config.yaml_file import load_record, suggest
@@ -18,12 +16,11 @@ from placement.hardware.hypothetical import hypothetical_snapshot
 from placement.hardware.named_models import hypothetical_inspection
 from placement.models.store.records import Inspection
 from placement.simulator.baselines import POLICIES
-from placement.simulator.cluster.faults import Faults
-from placement.simulator.cluster.world import Setting, World
+from placement.simulator.cluster.world import World
 from placement.simulator.requests import Arrival
-from placement.simulator.results import Result
+from placement.simulator.results import Result, assumptions, outcome_of
+from placement.simulator.setting import Faults, Setting, Traits, with_policy
 from placement.simulator.traces.trace import TraceLike, load_trace
-from placement.simulator.traits import Traits
 
 MAX_NODES = 1000
 
@@ -49,62 +46,64 @@ def simulate(
     if policy not in POLICIES:
         raise InputError(f"there is no policy {policy!r}; {suggest(policy, POLICIES)}")
     setting = setting_of(config, hardware)
-    check_speeds(setting.nodes, hardware)
+    _check_speeds(setting.nodes, label_of(hardware, "hardware"))
     setting = replace(setting, seed=seed, traits=traits, faults=faults or Faults())
     for name in traits or ():
         if name not in setting.catalogue.models:
             raise InputError(f"traits: the catalogue has no model {name!r}")
-    return run(setting, load_trace(trace).for_models(setting.catalogue, seed).rows, policy)
-
-
-def run(setting: Setting, trace: Sequence[Arrival], policy: str = "roost") -> Result:
-    """A policy with several forms gets the result of its best: fewest failures, then least wait."""
-    results = []
-    for variant in POLICIES[policy](setting, trace):
-        world = World(variant)
-        world.play(trace)
-        results.append(Result.of(policy, world, setting.traits or ()))
-    if len(results) == 1:
-        return results[0]
+    rows = load_trace(trace).for_models(setting.catalogue, seed).rows
+    results = (_run(variant, rows, policy) for variant in POLICIES[policy](setting, rows))
     return min(results, key=lambda result: (result.failures, result.ttft["mean"] or inf))
 
 
+def _run(setting: Setting, trace: Sequence[Arrival], policy: str) -> Result:
+    world = World(setting)
+    requests = world.play(trace)
+    return Result(
+        policy=policy,
+        requests=list(map(outcome_of, requests)),
+        timeline=world.timeline(),
+        decisions=world.env.decisions,
+        problems={r.arrival.model: r.message for r in reversed(requests) if r.message},
+        assumptions=assumptions(setting.traits or ()),
+    )
+
+
+def label_of(given: object, otherwise: str) -> str:
+    """The name of an input in error messages: its path, if it is a file."""
+    return str(given) if isinstance(given, Path | str) else otherwise
+
+
 def setting_of(config: Config, hardware: Machines) -> Setting:
-    catalogue = _trusting(load_record(config, Catalogue))
-    where = config if isinstance(config, Path | str) else "config"
+    # Hypothetical hardware counts as a trusted network, so models may be split across its nodes.
+    catalogue = with_policy(load_record(config, Catalogue), trusted_network="127.0.0.0/8")
+    where = label_of(config, "config")
     if not catalogue.models:
         raise InputError(f"{where}: `models` is empty; list at least one")
     inspections = {name: _inspection(catalogue, name, where) for name in catalogue.models}
-
-    def shapes_of(model: str) -> Mapping[Engine, ModelShape]:
-        return inspections[model].shapes
-
-    where = hardware if isinstance(hardware, Path | str) else "hardware"
+    where = label_of(hardware, "hardware")
     if not isinstance(hardware, Snapshot):
-        hardware = hypothetical_snapshot(
-            load_record(hardware, Hardware), catalogue, shapes_of, str(where)
-        )
+        nodes = load_record(hardware, Hardware)
+        hardware = hypothetical_snapshot(nodes, catalogue, lambda m: inspections[m].shapes, where)
     if len(hardware.nodes) > MAX_NODES:
         raise InputError(f"{where}: a simulation has at most {MAX_NODES} nodes; list fewer")
     residents = {r.id: r for node in hardware.nodes for r in node.residents}.values()
     demand: defaultdict[str, float] = defaultdict(float)
     for resident in residents:
         demand[resident.placement.model] += resident.requests_per_s
+    listed = [r for r in residents if r.placement.model in inspections]
     return Setting(
         demand=demand,
         catalogue=catalogue,
         inspections=inspections,
         nodes=[emptied(node) for node in hardware.nodes],
-        resident=[
-            r.placement for r in residents if not r.parked and r.placement.model in inspections
-        ],
-        parked=[r.placement for r in residents if r.parked and r.placement.model in inspections],
+        resident=[r.placement for r in listed if not r.parked],
+        parked=[r.placement for r in listed if r.parked],
     )
 
 
-def check_speeds(nodes: Iterable[NodeView], hardware: Machines) -> None:
-    """A card's size is enough to plan its memory, but not to time it. Live cards have names."""
-    where = hardware if isinstance(hardware, Path | str) else "hardware"
+def _check_speeds(nodes: Iterable[NodeView], where: str) -> None:
+    """Refuse a GPU that has only a size: that is enough to plan memory, but not to time work."""
     for node in nodes:
         for gpu in node.gpus:
             if not (gpu.name or gpu.flops or gpu.free_bytes is None):
@@ -114,13 +113,7 @@ def check_speeds(nodes: Iterable[NodeView], hardware: Machines) -> None:
                 )
 
 
-def _trusting(catalogue: Catalogue) -> Catalogue:
-    """Imagined hardware counts as a trusted network."""
-    keys = catalogue.policy.model_dump() | {"trusted_network": "127.0.0.0/8"}
-    return catalogue.model_copy(update={"policy": type(catalogue.policy)(**keys)})
-
-
-def _inspection(catalogue: Catalogue, name: str, where: Path | str) -> Inspection:
+def _inspection(catalogue: Catalogue, name: str, where: str) -> Inspection:
     spec = catalogue.models[name]
     try:
         inspection = hypothetical_inspection(spec)
@@ -132,7 +125,7 @@ def _inspection(catalogue: Catalogue, name: str, where: Path | str) -> Inspectio
 
 
 def emptied(node: NodeView) -> NodeView:
-    """The node with nothing of Roost's on it."""
+    """The node with no instance on it, and the instances' memory free again."""
 
     def pool(old: Pool) -> Pool:
         ours = sum(resident.seen.get(old.key, 0) for resident in node.residents)

@@ -21,15 +21,15 @@ Moves = dict[str, Tier | None]
 class LeastRecentlyUsed:
     """Evicts the least recently used models until the newcomer fits, sparing any that it can.
 
-    It starts on a GPU that is not already starting another, and evicts nothing for a model that
-    can never fit.
+    It avoids GPUs on which another model is starting, and evicts nothing for a model that can
+    never fit.
     """
 
     def __init__(self, drains: bool, levels: Sequence[int] = (), most: int | None = None) -> None:
-        """With `drains`, a busy model gives way too. `most` limits the instances in the cluster.
+        """With `drains`, busy models are evicted too. `most` limits the number of instances.
 
-        A victim sleeps at the first of `levels` that the RAM has room for. If there is none it
-        takes the last, and the oldest sleepers are stopped.
+        A victim parks at the first of vLLM's sleep `levels` that the RAM has room for. If there is
+        none it takes the last, and the oldest parked instances are stopped.
         """
         self._drains = drains
         self._levels = levels
@@ -41,8 +41,8 @@ class LeastRecentlyUsed:
     ) -> Plan | Refusal:
         if not request.may_evict:
             return plan_fit(snapshot, request, policy)
-        books = _Books(snapshot, policy)
-        residents = books.residents.values()
+        usage = _PoolUsage(snapshot, policy)
+        residents = usage.residents.values()
         movable = sorted(
             (r for r in residents if not _fixed(r, request) and self._may_go(r, request)),
             key=lambda r: (-r.idle_s, r.drain_s, r.id),
@@ -50,37 +50,39 @@ class LeastRecentlyUsed:
         own = [r for r in residents if r.placement.model == request.model]
         own = [r for r in own if r.parked or r.id == request.replaces]
         suits = (r for r in own if r.parked and r.placement.launch.context >= request.min_context)
-        sleeper = next(suits, None)
-        sites = [sleeper.placement] if sleeper else self._free_sites(snapshot, request, policy)
+        parked = next(suits, None)
+        sites = [parked.placement] if parked else self._free_sites(snapshot, request, policy)
         if isinstance(sites, Refusal):
             return sites
         options = []
         for placement in sites:
-            short = books.shortfall(placement, [sleeper] if sleeper else own)
-            if (moves := self._clear(books, short, movable, request)) is not None:
+            short = usage.shortfall(placement, [parked] if parked else own)
+            if (moves := self._clear(usage, short, movable, request)) is not None:
                 stops = sum(tier is None for tier in moves.values())
-                idle_s = min((books.residents[id].idle_s for id in moves), default=inf)
-                options.append(_Option((stops, -idle_s, books.crowd(placement)), placement, moves))
+                idle_s = min((usage.residents[id].idle_s for id in moves), default=inf)
+                options.append(
+                    _Option((stops, -idle_s, usage.neighbours(placement)), placement, moves)
+                )
         if not options:
             return Refusal(
                 model=request.model, kind="blocked", need_bytes=0, room_bytes=0, transient=True
             )
         _, placement, moves = min(options, key=lambda option: option.rank)
-        if not sleeper:
+        if not parked:
             moves |= {resident.id: None for resident in own}
-        if not (sleeper or moves):
+        if not (parked or moves):
             placement = _with_extras(snapshot, placement, request, policy)
         victims = [
             Victim(
                 id=id,
-                model=books.residents[id].placement.model,
+                model=usage.residents[id].placement.model,
                 park=tier is not None,
                 drops_weights=tier is not None and tier.drops_weights,
             )
             for id, tier in moves.items()
         ]
         victims.sort(key=lambda victim: victim.park)
-        wakes = sleeper.id if sleeper else None
+        wakes = parked.id if parked else None
         return Plan(placement=placement, victims=tuple(victims), wakes=wakes)
 
     def _may_go(self, resident: Resident, request: FitRequest) -> bool:
@@ -106,25 +108,29 @@ class LeastRecentlyUsed:
         return [site for site in sites if starting.isdisjoint(pools_of(site))]
 
     def _clear(
-        self, books: "_Books", short: Counter[PoolId], movable: list[Resident], request: FitRequest
+        self,
+        usage: "_PoolUsage",
+        short: Counter[PoolId],
+        movable: list[Resident],
+        request: FitRequest,
     ) -> Moves | None:
-        """`movable` has the oldest first. None if the newcomer must wait."""
-        eviction = _Eviction(books, short)
+        """Choose victims from `movable`, oldest first. Returns None if the newcomer must wait."""
+        eviction = _Eviction(usage, short)
         for resident in movable:
             if not resident.parked and eviction.lacks(pools_of(resident.placement)):
                 eviction.move(resident, self._tier(eviction, resident))
         eviction.spare()
-        # Sleepers are not stopped for room that a busy model is about to give.
-        awake = (r for r in books.residents.values() if not (r.parked or _fixed(r, request)))
+        # Stop no parked instance for room that a busy model is about to give up.
+        awake = (r for r in usage.residents.values() if not (r.parked or _fixed(r, request)))
         if any(self._must_finish(r) and eviction.lacks(pools_of(r.placement)) for r in awake):
             return None
         for resident in sorted(movable, key=lambda r: not (r.parked or r.id in eviction.moves)):
-            if eviction.lacks(books.claims[resident.id]):
+            if eviction.lacks(usage.claims[resident.id]):
                 eviction.move(resident, None)
         if eviction.lacks(short):
             return None
         eviction.spare()
-        surplus = len(books.residents) + 1 - self._most if self._most else 0
+        surplus = len(usage.residents) + 1 - self._most if self._most else 0
         for resident in movable:
             if len(eviction.moves) < surplus:
                 eviction.move(resident, None)
@@ -147,7 +153,7 @@ class _Option(NamedTuple):
     moves: Moves
 
 
-class _Books:
+class _PoolUsage:
     """Each pool's room, and each instance's claims on all of its nodes."""
 
     def __init__(self, snapshot: Snapshot, policy: FitPolicy) -> None:
@@ -172,22 +178,22 @@ class _Books:
             for key, size in part.claims.items():
                 pool = (part.node, key)
                 held = sum(self.claims[resident.id].get(pool, 0) for resident in replaced)
-                # A woken engine keeps the RAM that it slept in.
+                # A woken engine keeps the RAM that it was parked in.
                 short[pool] = max(0, size - held) - self.rooms[pool]
         return short
 
-    def crowd(self, placement: Placement) -> int:
+    def neighbours(self, placement: Placement) -> int:
         pools = pools_of(placement)
         return sum(not pools.isdisjoint(claims) for claims in self.claims.values())
 
 
 class _Eviction:
-    """Moves, and what is still lacking after them."""
+    """The victims chosen so far, and the bytes that each pool still lacks after them."""
 
-    def __init__(self, books: _Books, short: Counter[PoolId]) -> None:
+    def __init__(self, usage: _PoolUsage, short: Counter[PoolId]) -> None:
         self.moves: Moves = {}
         self.short = short
-        self._books = books
+        self._books = usage
 
     def lacks(self, pools: Mapping[PoolId, int] | frozenset[PoolId]) -> bool:
         return any(self.short[pool] > 0 for pool in pools)
@@ -207,7 +213,7 @@ class _Eviction:
                 del self.moves[id]
 
     def _freed(self, id: str) -> dict[PoolId, int]:
-        """In the pools that the newcomer needs."""
+        """The bytes that a victim's move frees, in the pools that the newcomer needs."""
         kept = tier.claims if (tier := self.moves[id]) else {}
         claims = self._books.claims[id].items()
         return {pool: size - kept.get(pool[1], 0) for pool, size in claims if pool in self.short}
@@ -256,7 +262,7 @@ def _as_good(placement: Placement, best: Placement) -> bool:
 def _with_extras(
     snapshot: Snapshot, placement: Placement, request: FitRequest, policy: FitPolicy
 ) -> Placement:
-    """Where nobody has to move, it gets the larger KV pool that Roost would give it there."""
+    """If nothing is evicted, give the model the larger KV pool that Roost would give it."""
     part = placement.parts[0]
     node = next(node for node in snapshot.nodes if node.name == part.node)
     site = replace(node, gpus=tuple(gpu for gpu in node.gpus if gpu.key in part.gpus))

@@ -1,4 +1,4 @@
-"""A trace's rows, and what became of each."""
+"""A request at each stage: a trace's row, its progress through a run, and one try on an engine."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ class Arrival(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class SimulatedRequest:
-    """An arrival on its way through the world."""
+    """A request of the trace, and what has happened to it so far."""
 
     arrival: Arrival
     may_evict: bool = True
     shared_tokens: int | None = None
-    """How much of its prompt repeats its conversation's last request. By default, all of that."""
+    """The prompt tokens that repeat the conversation's last request. None means all of those."""
     cold: bool = False
-    """It had to ask the scheduler for an instance."""
+    """True if the gateway had to ask the scheduler for a route."""
     node: str | None = None
     admitted_at: float | None = None
     first_token_at: float | None = None
@@ -39,29 +39,25 @@ class SimulatedRequest:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Attempt:
-    """A request on one instance. If it is set aside, what it has said joins its prompt."""
+    """A request on one instance. If it is set aside, its output so far joins its prompt."""
 
     number: int
     request: SimulatedRequest
     instance: str
     prompt_tokens: int
     output_tokens: int
-    """Those that are still to come."""
+    """The tokens that are still to be generated."""
     cached_tokens: int = 0
     decoded_tokens: float = 0.0
     prefill_s: float = 0.0
-    """What its prompt first took, with the device to itself."""
+    """The time of the prompt's first prefill, had the engine had the device to itself."""
 
     @property
-    def topic(self) -> Hashable:
-        """What a prompt cache knows it by."""
+    def cache_key(self) -> Hashable:
         return self.request.arrival.conversation or self.number
 
     @property
     def shared_tokens(self) -> int:
-        """The most of its prompt that a cache can hold."""
-        request = self.request
-        begun = request.first_token_at is not None
-        return (
-            self.prompt_tokens if begun or request.shared_tokens is None else request.shared_tokens
-        )
+        """The most prompt tokens that can come from a cache."""
+        shared, begun = self.request.shared_tokens, self.request.first_token_at is not None
+        return self.prompt_tokens if begun or shared is None else shared

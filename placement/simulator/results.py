@@ -1,31 +1,46 @@
-"""What a simulated run came to."""
+"""The result of a simulated run: each request, the timeline, summary figures and assumptions."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import ceil
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from fit import speed
 from fit.engines import DESCRIPTIONS, preferred_engines
 from fit.units import GiB, Transfer
 from placement.scheduler.commands import Decision
-from placement.simulator.cluster.storage import DISK_BYTES_S
-from placement.simulator.cluster.world import Stay, World
+from placement.simulator.cluster.caches import DISK_BYTES_S
 from placement.simulator.requests import SimulatedRequest
 
-GAVE_UP = "queue_timeout"
+TIMED_OUT = "queue_timeout"
+
+
+class Stay(NamedTuple):
+    """A span of time that one part of an instance spent in one state."""
+
+    model: str
+    instance: str
+    node: str
+    gpus: tuple[int, ...]
+    """Indices on the node; empty for the CPU."""
+    state: str
+    """starting, ready, parking, parked or waking."""
+    start_s: float
+    end_s: float
+    gpu_bytes: int
+    ram_bytes: int
 
 
 class Outcome(NamedTuple):
-    """One request. Times are from its arrival."""
+    """What happened to one request. Durations count from its arrival."""
 
     time_s: float
     model: str
     input_tokens: int
     output_tokens: int
     wait_s: float | None
-    """Until an engine took it."""
+    """Until the request entered an engine's KV pool."""
     ttft_s: float | None
     total_s: float
     cold: bool
@@ -43,40 +58,28 @@ class Result:
     """By model, the message of its first failed request."""
     assumptions: Sequence[str] = field(repr=False)
 
-    @classmethod
-    def of(cls, policy: str, world: World, measured: Iterable[str] = ()) -> Self:
-        failed = (request for request in reversed(world.requests) if request.message)
-        return cls(
-            policy=policy,
-            requests=list(map(_outcome, world.requests)),
-            timeline=world.timeline(),
-            decisions=world.decisions,
-            problems={request.arrival.model: request.message for request in failed},
-            assumptions=assumptions(measured),
-        )
-
     @property
     def failures(self) -> int:
         return sum(request.error is not None for request in self.requests)
 
     @property
     def loads(self) -> int:
-        """Engines started from time zero on. A wake is not one."""
+        """The engines that started from time zero on. Wakes are not counted."""
         return len({s.instance for s in self.timeline if s.state == "starting"})
 
     @property
     def wakes(self) -> int:
-        return sum(stay.state == "waking" for stay in self.timeline)
+        return sum(span.state == "waking" for span in self.timeline)
 
     @property
     def ttft(self) -> dict[str, float | None]:
         """A request that timed out counts for as long as it waited: failing must not look fast."""
-        return _spread(r.total_s if r.error == GAVE_UP else r.ttft_s for r in self.requests)
+        return _percentiles(r.total_s if r.error == TIMED_OUT else r.ttft_s for r in self.requests)
 
     @property
     def wait(self) -> dict[str, float | None]:
-        """As `ttft`, without the prompt's own time."""
-        return _spread(r.total_s if r.error == GAVE_UP else r.wait_s for r in self.requests)
+        """Like `ttft`, but without the time of the prefill."""
+        return _percentiles(r.total_s if r.error == TIMED_OUT else r.wait_s for r in self.requests)
 
     def summary(self) -> dict[str, Any]:
         """The JSON of `roost simulate`."""
@@ -96,7 +99,7 @@ class Result:
 
 
 def assumptions(measured: Iterable[str] = ()) -> list[str]:
-    """`measured` names the models whose own figures replace these."""
+    """What a run assumes, in sentences. `measured` names the models that were given traits."""
 
     def takes(transfer: Transfer) -> str:
         return f"{transfer.fixed_s:g} s plus its weights at {transfer.bytes_s / GiB:g} GiB/s"
@@ -126,7 +129,7 @@ def assumptions(measured: Iterable[str] = ()) -> list[str]:
     return lines
 
 
-def _outcome(request: SimulatedRequest) -> Outcome:
+def outcome_of(request: SimulatedRequest) -> Outcome:
     time_s, model, input_tokens, output_tokens, _ = request.arrival
     admitted_at, first_token_at = request.admitted_at, request.first_token_at
     return Outcome(
@@ -143,7 +146,7 @@ def _outcome(request: SimulatedRequest) -> Outcome:
     )
 
 
-def _spread(seconds: Iterable[float | None]) -> dict[str, float | None]:
+def _percentiles(seconds: Iterable[float | None]) -> dict[str, float | None]:
     ordered = sorted(value for value in seconds if value is not None)
     ranks = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
     if not ordered:

@@ -1,4 +1,4 @@
-"""Seeded traces. The same arguments always give the same rows, in order of time."""
+"""Generators of synthetic traces. The same arguments always give the same rows, in time order."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, cycle, islice
@@ -65,7 +65,7 @@ def agent_bursts(
     lengths: Lengths = CHAT,
     seed: int = 0,
 ) -> list[Arrival]:
-    """Agents arrive at random. Each calls a few models in turn, `gap_s` apart, for some rounds."""
+    """Agents arrive at random. Each calls a few models in order, `gap_s` apart, for some rounds."""
     random = Random(seed)
     rows: list[Arrival] = []
     least, most = (min(count, len(models)) for count in models_per_agent)
@@ -89,7 +89,7 @@ def hot_and_scan(
     lengths: Lengths = CHAT,
     seed: int = 0,
 ) -> list[Arrival]:
-    """Poisson arrivals. The first model takes `hot_share`, and the rest take turns."""
+    """Poisson arrivals. The first model takes `hot_share`, and the others rotate."""
     random, scan = Random(seed), cycle(models[1:] or models)
     return [
         Arrival(at, models[0] if random.random() < hot_share else next(scan), *lengths.draw(random))
@@ -126,7 +126,7 @@ def conversations(
 
 
 def zipf(count: int, skew: float = 1.0) -> list[float]:
-    """Cumulative weights."""
+    """Cumulative weights, in which the k-th item has 1 / k ** skew."""
     return list(accumulate(1 / rank**skew for rank in range(1, count + 1)))
 
 

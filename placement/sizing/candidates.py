@@ -1,4 +1,4 @@
-"""The machines file of `roost size`, and the candidates that its choices multiply out to."""
+"""The machines file of `roost size`, and its candidates: one for each combination of choices."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from placement.hardware.named_models import PREFIX, named_shapes
 
 MAX_CANDIDATES = 500
 LISTED = "listed"
-"""The weights that the catalogue itself gives."""
+"""The value of `--weights` that means the catalogue's own."""
 
 
 def _listed(value: object) -> object:
@@ -32,7 +32,7 @@ _SEVERAL = (BeforeValidator(_listed), Field(min_length=1, max_length=MAX_CANDIDA
 
 
 class Price(Section):
-    """In any currency and for any period, the same for all machines. A number is a `node`."""
+    """Any currency and period will do, if all machines use it. A bare number means `node`."""
 
     node: _Money = 0.0
     gpu: _Money = 0.0
@@ -105,14 +105,14 @@ def candidates_of(
     found: dict[tuple[str, float], HardwareCandidate] = {}
     for (index, offer), each in product(enumerate(offers), weights):
         try:
-            found |= {(c.label, c.price): c for c in _multiplied(offer, each, measured)}
+            found |= {(c.label, c.price): c for c in _combinations(offer, each, measured)}
         except InputError as error:
             problem = str(error).partition(": ")[2]
             raise InputError(f"{where}: machines[{index}]: {problem}") from None
     return sorted(found.values(), key=lambda c: (c.price, weights.index(c.weights), c.ram_bytes))
 
 
-def _multiplied(
+def _combinations(
     offer: MachineType, weights: str, measured: Snapshot | None
 ) -> Iterator[HardwareCandidate]:
     gpu, price = offer.gpu, offer.price
@@ -134,21 +134,21 @@ def _multiplied(
 
 
 def _with_speeds(node: NodeView, measured: Snapshot) -> NodeView:
-    """With the speeds that were measured on real cards of the same name."""
+    """The node, with the speeds that were measured on real cards of the same name."""
     engines = dict(node.engines)
-    for engine, abilities in node.engines.items():
+    for engine, capabilities in node.engines.items():
         gpus = tuple(
             replace(gpu, name=known_name(gpu.name) or gpu.name)
             for real in measured.nodes
-            if (speeds := real.engines.get(engine, abilities).speeds)
+            if (speeds := real.engines.get(engine, capabilities).speeds)
             for gpu in speeds.gpus
         )
-        engines[engine] = replace(abilities, speeds=Speeds(gpus=gpus)) if gpus else abilities
+        engines[engine] = replace(capabilities, speeds=Speeds(gpus=gpus)) if gpus else capabilities
     return replace(node, engines=engines)
 
 
 def catalogues_of(catalogue: Catalogue, weights: Sequence[str]) -> Mapping[str, Catalogue]:
-    """For each of `weights`: a type for the `named:` models, `LISTED`, or another catalogue."""
+    """A catalogue for each of `weights`, which is `LISTED`, a YAML file or a weight type."""
     found = {}
     for each in weights:
         if each.lower() == LISTED:

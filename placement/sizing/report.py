@@ -1,4 +1,4 @@
-"""A search's answer, as the JSON of `roost size` and in words."""
+"""Renders a search's result as the JSON of `roost size`, and that JSON as sentences and tables."""
 
 from collections.abc import Sequence
 from math import isfinite
@@ -6,9 +6,8 @@ from statistics import median_low
 from typing import Any
 
 from fit.units import format_duration
-from placement.sizing.limits import limit_of
 from placement.sizing.runs import LatencyTarget
-from placement.sizing.search import CandidateTrial, Search
+from placement.sizing.search import CandidateTrial, Search, limit_of
 
 SPENT_ON = {
     "loading": "waiting for their model to load",

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from math import ceil, inf
 from typing import NamedTuple
 
-from placement.simulator.cluster.world import Setting, World
+from placement.simulator.cluster.world import World
 from placement.simulator.requests import Arrival, SimulatedRequest
+from placement.simulator.setting import Setting
 
 NO_ROOM = "does_not_fit"
 
@@ -15,7 +16,7 @@ class LatencyTarget(NamedTuple):
     seconds: float
     percentile: float
     whole_answer: bool
-    """The time is to the last token, and not to the first."""
+    """True to time the last token instead of the first."""
     warm_up_s: float
     """A run starts with nothing loaded, so the requests of its first seconds are not judged."""
 
@@ -26,6 +27,7 @@ class LatencyTarget(NamedTuple):
         return sorted(latencies)[len(latencies) - self.allowed_misses(len(latencies)) - 1]
 
     def judged(self, rows: Sequence[Arrival]) -> int:
+        """The number of requests that come after the warm-up."""
         return sum(row.time_s >= rows[0].time_s + self.warm_up_s for row in rows) or len(rows)
 
 
@@ -41,12 +43,12 @@ class ModelResult(NamedTuple):
     requests: int
     failures: int
     cold_share: float
-    """Of its requests, those that found no instance ready."""
+    """The share of its requests that found no ready instance."""
     median_s: float
     latency_s: float
-    """At the target's percentile. A failed request takes for ever."""
+    """At the target's percentile. A failed request counts as infinite."""
     tokens_per_s: float | None
-    """Of its answers, once they have begun."""
+    """The speed of its answers after their first token."""
 
 
 class SizingRun(NamedTuple):
@@ -70,7 +72,7 @@ def run(job: SizingJob) -> SizingRun:
     at, misses = first, 0
 
     def latency_s(request: SimulatedRequest) -> float:
-        """So far, if it is not over."""
+        """For a request that is still open, the time so far."""
         ended_at = request.ended_at if target.whole_answer else request.first_token_at
         if request.error:
             return inf
@@ -102,7 +104,7 @@ def run(job: SizingJob) -> SizingRun:
             r.arrival.model: r.message
             for r in requests
             if r.error == NO_ROOM and r.arrival.model not in served
-            if r.arrival.input_tokens < world.least_context(r.arrival.model)
+            if r.arrival.input_tokens < world.env.least_context(r.arrival.model)
         },
         errors=dict(Counter(r.error for r in arrived if r.error)),
         models={

@@ -1,4 +1,4 @@
-"""The traffic that `roost size` replays: from a rate or a trace, in variations, and in brief."""
+"""The traffic that `roost size` replays: rates, variations of a trace, and a short sample."""
 
 import re
 from bisect import bisect_left

@@ -1,4 +1,4 @@
-"""HTML for Jupyter. Every string is escaped unless this module made it."""
+"""HTML for Jupyter. Every string is escaped, unless it is `Html` that this module built."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -9,7 +9,7 @@ from fit.units import format_size
 HUES = ("#2f74d0", "#d2622a", "#1f8f72", "#8a56cf", "#c9407a", "#96790f", "#1787a3", "#5d8a27")
 GREYS = {"other programs": "#8b909a", "headroom": "#8b909a66", "free": "#8b909a22"}
 LABEL_SHARE = 0.08
-"""A narrower segment is named in the legend alone."""
+"""A narrower segment is named only in the legend."""
 UNBROKEN_CHARACTERS = 20
 
 Share = tuple[str, float, str]
@@ -61,7 +61,7 @@ def hues(names: Iterable[str]) -> dict[str, str]:
 
 
 def model_share(name: str, size_bytes: float, hue: str, parked: bool) -> Share:
-    """A parked model is pale."""
+    """A model's segment of a bar, which is paler if the model is parked."""
     return (f"{name} (parked)", size_bytes, f"{hue}66") if parked else (name, size_bytes, hue)
 
 

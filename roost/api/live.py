@@ -1,24 +1,45 @@
-"""A running Roost, for Python."""
+"""`roost.Cluster` and `roost.start`: watch a running Roost, send it a trace, or start one."""
 
+import atexit
 import io
-from collections.abc import Iterable, Mapping
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from random import Random
+from typing import TYPE_CHECKING, Any, Self
 
+import yaml
+
+from placement.config.catalogue import Catalogue
+from placement.config.yaml_file import load_record
+from placement.errors import InputError, RoostError
 from placement.hardware import snapshot_json
 from placement.protocol.status import ClusterStatus
+from placement.simulator import Arrival
 from placement.simulator.traces.trace import TraceLike, load_trace
 from roost.api import html
-from roost.api.replay import replay
-from roost.api.snapshots import Snapshot
-from roost.client import Client
+from roost.api.snapshots import Config, Snapshot
+from roost.client import Client, Refused
 from serve_apps.observability.overview import Segment, overview
 
 if TYPE_CHECKING:
     import pandas as pd
 
+
 DECISIONS_SHOWN = 5
 INSTANCE_COLUMNS = ("model", "node", "state", "engine", "memory", "context", "requests", "doing")
+MAX_OPEN_REQUESTS = 1024
+WORDS = ("red", "old", "tree", "water", "house", "light", "road", "bird", "hand", "night", "book")
+"""Filler for replayed prompts. Each word is one token in common vocabularies."""
+STOP_TIMEOUT_S = 30.0
+LOG_TAIL_CHARACTERS = 2000
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +84,7 @@ class Status:
 
 
 class Cluster:
-    """The URL and the key default to those of the command line."""
+    """A running Roost. The URL and the key default to those of the command line."""
 
     def __init__(self, url: str | None = None, key: str | None = None) -> None:
         self._client = Client(url, key)
@@ -113,3 +134,90 @@ class Cluster:
         rows, before = load_trace(trace).rows, self.snapshot()
         replay(self._client, rows)
         return self.trace(since=before)
+
+
+def replay(client: Client, trace: Sequence[Arrival]) -> None:
+    """Send each request at its time, the first at once. A refusal is recorded, not raised."""
+    for model in {row.model for row in trace}:
+        if not model:
+            raise InputError("the trace has requests that name no model; add a `model` column")
+        client.model(model)
+
+    def send(row: Arrival) -> None:
+        # Fresh words each time, so that no prompt cache flatters the result.
+        prompt = " ".join(Random().choices(WORDS, k=max(1, row.input_tokens)))
+        options = {"max_tokens": max(1, row.output_tokens), "ignore_eos": True, "stream": True}
+        body = {"model": row.model, "prompt": prompt, "stream_options": {"include_usage": True}}
+        with suppress(Refused):
+            client.complete(body | options)
+
+    began, sent = time.monotonic() - trace[0].time_s, []
+    with ThreadPoolExecutor(MAX_OPEN_REQUESTS) as pool:
+        for row in trace:
+            time.sleep(max(0.0, began + row.time_s - time.monotonic()))
+            sent.append(pool.submit(send, row))
+    for request in sent:
+        request.result()
+
+
+class _Quoting(yaml.SafeDumper):
+    """Quotes every string. PyYAML would leave `09` bare, and Roost would read it back as a number."""
+
+
+_Quoting.add_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"')
+)
+
+
+class OwnCluster(Cluster):
+    """A Roost that ends with `stop()`, with a `with` block, or with this Python process."""
+
+    def __init__(self, config: Config, ram: str | int | None) -> None:
+        catalogue = load_record(config, Catalogue)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        super().__init__(f"http://127.0.0.1:{port}")
+        self._folder = tempfile.TemporaryDirectory(prefix="roost-")
+        file, log = Path(self._folder.name, "models.yaml"), Path(self._folder.name, "serve.log")
+        # Keys are not sorted, because their order in a JSON schema affects a profile's digest.
+        content = catalogue.model_dump(mode="json", exclude_defaults=True)
+        file.write_text(yaml.dump(content, Dumper=_Quoting, sort_keys=False))
+        command = [sys.executable, "-m", "roost.api.exit_with_parent", str(file), f"--port={port}"]
+        with log.open("wb") as output:
+            # In a session of its own, so that interrupting a cell does not stop it.
+            self._process = subprocess.Popen(
+                [*command, *([] if ram is None else [f"--ram={ram}"])],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        atexit.register(self.stop)
+        try:
+            while not self.healthy():
+                if self._process.poll() is not None:
+                    tail = log.read_text(errors="replace")[-LOG_TAIL_CHARACTERS:]
+                    raise RoostError(f"Roost did not start:\n{tail}")
+                time.sleep(0.05)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        atexit.unregister(self.stop)
+        self._process.terminate()
+        self._process.wait(STOP_TIMEOUT_S)
+        if self._process.stdin:
+            self._process.stdin.close()
+        self._folder.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def start(config: Config, *, ram: str | int | None = None) -> OwnCluster:
+    """Run `roost serve` on a free loopback port. Returns once it takes requests."""
+    return OwnCluster(config, ram)

@@ -1,4 +1,4 @@
-"""Planning without a running Roost: on imagined hardware, on a snapshot, or on this machine."""
+"""Plans without a running Roost. `roost plan` and `roost.plan` both use this."""
 
 from collections.abc import Mapping
 from functools import cache

@@ -1,4 +1,4 @@
-"""`roost plan`, for Python."""
+"""`roost.plan`, and its results as objects that draw themselves in Jupyter."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,10 +34,10 @@ class _Answer:
         for pool in pools:
             title = f"{place([pool])} {pool['name']}".rstrip()
             moments = {"before": pool["before"], "after": pool["after"]}
-            if pool["after"] is None or not pool["before"]:
-                moments = (
-                    {"now": pool["before"]} if pool["after"] is None else {"after": pool["after"]}
-                )
+            if pool["after"] is None:
+                moments = {"now": pool["before"]}
+            elif not pool["before"]:
+                del moments["before"]
             for moment, held in moments.items():
                 shares = [
                     html.model_share(s["model"], s["bytes"], hues[s["model"]], s["parked"])
@@ -50,7 +50,7 @@ class _Answer:
 
 @dataclass(frozen=True, repr=False)
 class Plan(_Answer):
-    """True in a condition."""
+    """Where a model would go, and what would move for it. It is true in a condition."""
 
     decode_tokens_per_s: float
     """Predicted for a short request that has the engine to itself."""
@@ -86,19 +86,11 @@ class Plan(_Answer):
         )
 
     def _repr_html_(self) -> str:
-        others = html.table(
-            ("devices", "shape", "context", "moves", "lost by"),
-            (
-                (
-                    place(p["devices"]),
-                    p["shape"],
-                    p["context"],
-                    ", ".join(p["victims"]),
-                    p["lost_by"],
-                )
-                for p in self.json["runners_up"]
-            ),
-        )
+        rows = [
+            (place(p["devices"]), p["shape"], p["context"], ", ".join(p["victims"]), p["lost_by"])
+            for p in self.json["runners_up"]
+        ]
+        others = html.table(("devices", "shape", "context", "moves", "lost by"), rows)
         cost = format_duration(self.json["cost"]["total"])
         return html.card(
             html.headline("Plan", self.message, html.HUES[2]),
@@ -113,7 +105,7 @@ class Plan(_Answer):
 
 @dataclass(frozen=True, repr=False)
 class Refusal(_Answer):
-    """False in a condition."""
+    """Why a model does not fit. It is false in a condition."""
 
     @property
     def kind(self) -> str:

@@ -1,8 +1,9 @@
-"""`roost simulate`, for Python."""
+"""`roost.simulate`, `roost.compare` and `roost.read_trace`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fit.units import format_duration
@@ -58,10 +59,10 @@ class Simulation:
         return pd.DataFrame(self._result.timeline, columns=Stay._fields)
 
     def plot_timeline(self, ax: "Axes | None" = None) -> "Axes":
-        """Who was resident where: a lane for each model on each device."""
-        from roost.api.timeline import draw
+        """Which model was loaded where and when, with a lane for each model on each device."""
+        from roost.api.plots import draw_timeline
 
-        return draw(self._result, ax)
+        return draw_timeline(self._result, ax)
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name} {value}" for name, value in self._figures().items())
@@ -83,6 +84,22 @@ class Simulation:
         return {name: f"{self.json[name]:,}" for name in COUNTS} | times
 
 
+def read_trace(
+    path: Path | str,
+    *,
+    columns: Mapping[str, str | int] | None = None,
+    time_format: str | None = None,
+    skip_blank: bool = False,
+) -> "pd.DataFrame":
+    """Any file that `roost simulate` reads. Its `attrs["understood"]` says how it was read."""
+    import pandas as pd
+
+    trace = load_trace(path, columns=columns, time_format=time_format, skip_blank=skip_blank)
+    frame = pd.DataFrame(list(trace.rows))
+    frame.attrs["understood"] = "\n".join(trace.describe())
+    return frame
+
+
 def simulate(
     config: Config,
     hardware: Machines,
@@ -101,7 +118,7 @@ def simulate(
 
 
 def compare(simulations: Mapping[Any, Simulation]) -> "pd.DataFrame":
-    """A row for each, under its key: the counts, and the time to first token in seconds."""
+    """A row for each simulation, with its counts and its seconds to the first token."""
     import pandas as pd
 
     rows = [

@@ -1,35 +1,44 @@
-"""`roost size`, for Python."""
+"""`roost.size`: checks its options, and runs the search in local processes or on a Ray cluster."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, as_completed
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import loky  # type: ignore[import-untyped]
+from tqdm import tqdm
 
 import fit
 from placement.config.catalogue import Catalogue
 from placement.config.quantities import parse_duration
 from placement.config.yaml_file import load_record
-from placement.errors import InputError
+from placement.errors import InputError, RoostError
 from placement.simulator import workloads
-from placement.simulator.experiment import setting_of
+from placement.simulator.experiment import label_of, setting_of
 from placement.simulator.results import assumptions
 from placement.simulator.traces.trace import Trace, TraceLike, load_trace
 from placement.sizing import report
 from placement.sizing.candidates import LISTED, Machines, candidates_of, catalogues_of
-from placement.sizing.runs import LatencyTarget
-from placement.sizing.search import search
+from placement.sizing.runs import LatencyTarget, SizingJob, SizingRun, run
+from placement.sizing.search import RunAll, search
 from placement.sizing.traffic import per_second, resampled, usual_repeats
 from roost.api import html
 from roost.api.snapshots import Config, Snapshot
-from roost.api.workers import workers as open_workers
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
+
 WARM_UP_S = 600.0
 MAX_REPEATS = 100
 MAX_REQUESTS = 1_000_000
+
+Submit = Callable[[SizingJob], Future[SizingRun]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,9 +75,9 @@ class Sizing:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Each candidate's latency against its price."""
-        from roost.api.cost_plot import draw
+        from roost.api.plots import draw_costs
 
-        return draw(self.json, ax)
+        return draw_costs(self.json, ax)
 
     def __repr__(self) -> str:
         return f"<Sizing: {self.message}>"
@@ -132,24 +141,19 @@ def size(
     catalogue = load_record(config, Catalogue)
     weights = weights.split(",") if isinstance(weights, str) else weights or [LISTED]
     catalogues = catalogues_of(catalogue, [each.strip() for each in weights])
-    where = str(machines) if isinstance(machines, Path | str) else "machines"
-    listed: Config = (
-        machines if isinstance(machines, Path | str | Mapping) else {"machines": machines}
-    )
-    offers = load_record(listed, Machines)
+    if not isinstance(machines, Path | str | Mapping):
+        machines = {"machines": machines}
+    offers = load_record(machines, Machines)
     real = fit.Snapshot(nodes=measured.nodes) if measured else None
-    candidates = candidates_of(offers, list(catalogues), where, real)
+    candidates = candidates_of(offers, list(catalogues), label_of(machines, "machines"), real)
     any_nodes = fit.Snapshot(nodes=candidates[0].nodes)
     settings = {name: setting_of(each, any_nodes) for name, each in catalogues.items()}
 
     given = None if trace is None else load_trace(trace).for_models(catalogue, seed, by_rank)
     repeats = repeats or usual_repeats(len(given.rows) if given else requests)
     if given is None:
-        names, per_s, lengths = (
-            list(catalogue.models),
-            per_second(rate or 0),
-            workloads.Lengths(*tokens),
-        )
+        names, per_s = list(catalogue.models), per_second(rate or 0)
+        lengths = workloads.Lengths(*tokens)
         variations = [
             workloads.skewed(names, requests, per_s, lengths=lengths, seed=seed + repeat)
             for repeat in range(repeats)
@@ -162,8 +166,54 @@ def size(
         variations += [resampled(traffic.rows, seed + repeat) for repeat in range(1, repeats)]
     goal = LatencyTarget(target_s, percentile, whole_answer, min(WARM_UP_S, traffic.span_s / 5))
 
-    with open_workers(workers, ray_address, progress) as (run_all, at_once):
+    with _workers(workers, ray_address, progress) as (run_all, at_once):
         found = search(candidates, settings, variations, goal, run_all, at_once, thorough)
     answer = report.as_json(found, goal, repeats)
     answer |= {"trace": traffic.summary(), "assumptions": assumptions()}
     return Sizing(answer, traffic.describe())
+
+
+@contextmanager
+def _workers(
+    count: int | None, ray_address: str | None, progress: bool | None
+) -> Iterator[tuple[RunAll, int]]:
+    """Yields a function that runs jobs, and how many it runs at once."""
+    with ExitStack() as stack:
+        if ray_address:
+            submit, cores = stack.enter_context(_on_ray(ray_address))
+        else:
+            cores = count or loky.cpu_count()
+            pool = loky.ProcessPoolExecutor(cores)
+            stack.callback(pool.shutdown, kill_workers=True)
+            submit = partial(pool.submit, run)
+        hidden = None if progress is None else not progress
+        bar = stack.enter_context(tqdm(desc="Simulating", unit="run", total=0, disable=hidden))
+
+        def run_all(jobs: Sequence[SizingJob]) -> list[SizingRun]:
+            bar.total = bar.n + len(jobs)
+            futures = list(map(submit, jobs))
+            for _ in as_completed(futures):
+                bar.update()
+            return [future.result() for future in futures]
+
+        yield run_all, count or cores
+
+
+@contextmanager
+def _on_ray(address: str) -> Iterator[tuple[Submit, int]]:
+    """Run jobs as Ray tasks. If this process has already joined a cluster, that one is used."""
+    import ray
+
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            if address == "local":
+                raise RoostError("name a running Ray cluster, as HOST:PORT or auto")
+            try:
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+                raise RoostError(f"cannot join the Ray cluster at {address}: {error}") from None
+            stack.callback(ray.shutdown)
+        if not (cores := int(ray.available_resources().get("CPU", 0))):
+            raise RoostError(f"the Ray cluster at {address} has no CPU free")
+        remote = ray.remote(run)
+        yield (lambda job: remote.remote(job).future()), cores

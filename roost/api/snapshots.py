@@ -1,4 +1,4 @@
-"""A live cluster at one moment, as hardware to plan and simulate on."""
+"""`roost.Snapshot`: a live cluster's state at one moment, to plan and simulate on."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ class Snapshot:
     config: dict[str, Any] = field(repr=False)
     """Its catalogue, without `engines`, `profiles`, and models' `env` and `args`."""
     time_s: float
-    """On the clock of its trace."""
+    """When it was taken, on the clock of the cluster's recorded trace."""
 
     def config_for(self, models: Iterable[str]) -> dict[str, Any]:
         """`config` with only these and the resident models, so that no other's files are needed."""
@@ -29,7 +29,7 @@ class Snapshot:
         }
 
     def with_ram(self, cap: str | int | None) -> Self:
-        """As if started with this `--ram`, and empty: what is loaded now may not fit under it."""
+        """A copy under another `--ram`. It is emptied, since what is loaded now may not fit."""
         try:
             limit = None if cap is None else parse_size(str(cap))
         except ValueError as error:
@@ -38,7 +38,7 @@ class Snapshot:
         return replace(self, nodes=tuple(nodes))
 
     def with_nodes(self, *nodes: Mapping[str, Any]) -> Self:
-        """With more nodes, empty, each written as in a hardware file."""
+        """A copy with more nodes, which start empty. Each is written as in a hardware file."""
         hardware = load_record({"nodes": nodes}, Hardware)
         if any(node.running for node in hardware.nodes):
             raise InputError("with_nodes: an added node starts empty; remove `running`")
@@ -48,7 +48,7 @@ class Snapshot:
         return replace(self, nodes=self.nodes + added)
 
     def emptied(self) -> Self:
-        """With every model unloaded."""
+        """A copy with every model unloaded."""
         return replace(self, nodes=tuple(map(emptied, self.nodes)))
 
 

@@ -40,17 +40,37 @@ def ask(time_s, name, input_tokens=100, output_tokens=50, conversation=""):
     return Arrival(time_s, name, input_tokens, output_tokens, conversation)
 
 
+class CheckedWorld(World):
+    """A world that shows every step of both state machines, and every ending, to `invariants`."""
+
+    def __init__(self, setting, invariants):
+        self.invariants, invariants.world = invariants, self
+        super().__init__(setting)
+        self.controller.on_step = invariants.scheduler_stepped
+        end = self.gateway._end
+
+        def checked_end(request, *outcome):
+            invariants.request_ended(request)
+            end(request, *outcome)
+
+        self.gateway._end = checked_end
+
+    def join(self, view):
+        super().join(view)
+        self.nodes[view.name].on_step = self.invariants.node_stepped
+
+
 def world_of(models, nodes=None, *, policy=None, ram_limit_bytes=None, **changes):
     """`changes` are fields of `Setting`."""
     config = {"models": models, "policy": policy or {}}
     setting = setting_of(config, {"nodes": nodes or [node()]})
     faults, traits = changes.get("faults", Faults()), changes.get("traits") or {}
     exact = not faults.memory_error and all(t.memory_factor <= 1 for t in traits.values())
-    witness = Invariants(estimates_hold=exact)
+    invariants = Invariants(estimates_hold=exact)
     nodes = [replace(n, ram=replace(n.ram, limit_bytes=ram_limit_bytes)) for n in setting.nodes]
-    tuning = replace(changes.pop("tactics", Tuning()), plan=witness.plan)
+    tuning = replace(changes.pop("tuning", Tuning()), plan=invariants.plan)
     setting = replace(setting, nodes=nodes, tuning=tuning, **changes)
-    return World(setting, witness)
+    return CheckedWorld(setting, invariants)
 
 
 def send(world, arrival, **keys):
@@ -62,22 +82,16 @@ def send(world, arrival, **keys):
 
 def phases(world):
     """Each instance part as (model, phase), in order."""
-    nodes = [host.node for host in world.hosts.values() if host.node]
-    return sorted((i.model, str(i.phase)) for node in nodes for i in node.instances.values())
+    machines = [each.machine for each in world.nodes.values() if each.machine]
+    return sorted((i.model, str(i.phase)) for m in machines for i in m.instances.values())
 
 
-def stays(world, state, name=None):
+def spans(world, state, name=None):
     return [s for s in world.timeline() if s.state == state and name in (None, s.model)]
 
 
 def process_of(world, name):
-    found = [
-        (host, process)
-        for host in world.hosts.values()
-        for process in host.processes.values()
-        if process.placement.model == name
-    ]
-    return found[0]
+    return next(pair for pair in world.processes() if pair[1].placement.model == name)
 
 
 def ttft(request):

@@ -42,7 +42,7 @@ def view_rooms(view, policy):
 
 
 class Invariants:
-    """A witness. Give its `plan` to the scheduler's tactics."""
+    """The checks for a `CheckedWorld`. Give its `plan` to the scheduler's `Tuning`."""
 
     def __init__(self, estimates_hold=True):
         self.world = None
@@ -57,9 +57,6 @@ class Invariants:
         self._given = set()
         self._ended = set()
 
-    def attend(self, world):
-        self.world = world
-
     def plan(self, snapshot, request, policy):
         outcome = plan_fit(snapshot, request, policy)
         if isinstance(outcome, Plan):
@@ -72,7 +69,7 @@ class Invariants:
         self._ended.add(request)
 
     def node_stepped(self, host, event, commands):
-        node, now = host.node, self.world.clock.now
+        node, now = host.machine, self.world.clock.now
         key = (host.name, node.boot)
         if isinstance(event, node_on.RequestArrived):
             instance = node.instances.get(event.instance)
@@ -88,7 +85,7 @@ class Invariants:
             self._check_command(host, key, command)
         for id, process in host.processes.items():
             assert id in node.instances, "a live engine has no claim"
-            if getattr(event, "sample", None) and self.world.faults.attributes_gpu_memory:
+            if getattr(event, "sample", None) and self.world.env.faults.attributes_gpu_memory:
                 claims = node.instances[id].claims
                 assert all(claims.get(pool, 0) >= held for pool, held in process.held.items())
         self._check_deadlines(node, now)
@@ -99,16 +96,18 @@ class Invariants:
             assert phases == {id: instance.phase for id, instance in node.instances.items()}
 
     def _check_command(self, host, key, command):
-        node = host.node
+        node = host.machine
         match command:
             case node_do.Admit():
                 assert command.request in self._taken, "an instance that was not ready took it"
-                id = host.jobs[command.request].instance
+                id = host.traffic.attempts[command.request].instance
                 self._running[key, id].add(command.request)
                 assert len(self._running[key, id]) <= node.instances[id].placement.launch.slots
             case node_do.Abort():
                 self.seen[command.code] += 1
-                self._running[key, host.jobs[command.request].instance].remove(command.request)
+                self._running[key, host.traffic.attempts[command.request].instance].remove(
+                    command.request
+                )
             case node_do.KillEngine() | node_do.ParkEngine():
                 assert not self._running[key, command.instance], "it stops with requests in flight"
             case node_do.StartEngine() | node_do.WakeEngine():

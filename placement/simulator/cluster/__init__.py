@@ -1,1 +1,1 @@
-"""The simulated cluster: nodes, engines, a gateway and a controller on one clock."""
+"""The simulated cluster. `world` builds it from a controller, a gateway and nodes."""

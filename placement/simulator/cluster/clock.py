@@ -1,4 +1,4 @@
-"""Simulated time."""
+"""Simulated time: a queue of calls, each due at some moment."""
 
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Clock:
-    """Calls due at the same time run in the order in which they were made."""
+    """Calls due at the same time run in the order in which they were scheduled."""
 
     __slots__ = ("_calls", "_order", "now")
 

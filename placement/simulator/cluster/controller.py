@@ -1,76 +1,78 @@
-"""The shell of the scheduler's machine."""
+"""The simulated controller: the shell that runs the real scheduler and performs its commands."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
 from placement.scheduler.inspection import SURVEYED_MODELS, SURVEYED_NODES
 from placement.scheduler.machine import Scheduler
 from placement.scheduler.model import Demand
-from placement.scheduler.tuning import Tuning
+from placement.simulator.cluster.environment import Environment
+from placement.simulator.cluster.gateway import SimulatedGateway
+from placement.simulator.cluster.node import SimulatedNode
+from placement.simulator.setting import Setting
 from placement.storage.measurements import Measurements
-
-if TYPE_CHECKING:
-    from placement.simulator.cluster.world import World
 
 TAKEOVER_S = 2.0
 EPOCH_SPAN = 2**32
 
 
 class SimulatedController:
-    def __init__(self, world: "World", tuning: Tuning, can_grow: bool) -> None:
+    def __init__(
+        self,
+        env: Environment,
+        setting: Setting,
+        nodes: Mapping[str, SimulatedNode],
+        gateway: SimulatedGateway,
+    ) -> None:
         self.measurements = Measurements()
-        """Outlives a crash, as its file does."""
+        """Survives a crash, as the real controller's file does."""
         self.scheduler: Scheduler | None = None
-        """None while it is down."""
-        self._world = world
-        self._tuning = tuning
-        self._can_grow = can_grow
+        """None while the controller is down."""
+        self.on_step: Callable[..., None] | None = None
+        """For tests: called with the scheduler, each event and its commands, before they run."""
+        self._env, self._setting, self._nodes, self._gateway = env, setting, nodes, gateway
 
     def start(self, takeover_s: float = TAKEOVER_S) -> None:
-        world = self._world
+        env = self._env
         self.scheduler = Scheduler(
-            world.catalogue,
-            epoch=world.next_number() * EPOCH_SPAN,
+            env.catalogue,
+            epoch=env.next_number() * EPOCH_SPAN,
             measurements=self.measurements,
-            plan_from=world.clock.now + takeover_s,
-            can_grow=self._can_grow,
-            tuning=self._tuning,
+            plan_from=env.clock.now + takeover_s,
+            can_grow=self._setting.can_grow,
+            tuning=self._setting.tuning,
         )
-        for host in world.hosts.values():
-            host.tick()
-        # A runner reads the first models unasked. A few nodes' answers are enough to plan with.
-        for host in islice(world.hosts.values(), SURVEYED_NODES):
-            for model in islice(world.catalogue.models, SURVEYED_MODELS):
-                host.inspect(model)
-        world.gateway.ask_again()
+        for node in self._nodes.values():
+            node.tick()
+        # A real runner inspects the first models at its start. A few nodes' answers are enough.
+        for node in islice(self._nodes.values(), SURVEYED_NODES):
+            for model in islice(env.catalogue.models, SURVEYED_MODELS):
+                node.inspect(model)
+        self._gateway.ask_again()
 
-    def recall(self, demand: Mapping[str, float]) -> None:
+    def restore_demand(self) -> None:
         for name, model in self.scheduler.cluster.models.items() if self.scheduler else ():
-            model.demand = Demand(demand.get(name, 0.0), self._world.clock.now)
+            model.demand = Demand(self._setting.demand.get(name, 0.0), self._env.clock.now)
 
     def crash(self) -> None:
         self.scheduler = None
 
-    def tell(self, event: on.SchedulerEvent) -> None:
-        self._world.network.send(self.step, event)
-
     def step(self, event: on.SchedulerEvent) -> None:
         if self.scheduler is None:
             return
-        world = self._world
-        commands = self.scheduler.step(world.clock.now, event)
-        if world.witness:
-            world.witness.scheduler_stepped(self.scheduler, event, commands)
+        env = self._env
+        commands = self.scheduler.step(env.clock.now, event)
+        if self.on_step:
+            self.on_step(self.scheduler, event, commands)
         for command in commands:
             match command:
                 case do.SendOrder():
-                    world.network.send(world.hosts[command.node].obey, command.order)
+                    env.send(self._nodes[command.node].receive_order, command.order)
                 case do.Grant() | do.Deny() | do.PublishRoutes():
-                    world.network.send(world.gateway.deliver, command)
+                    env.send(self._gateway.deliver, command)
                 case do.SetAlarm():
-                    world.clock.at(command.at, self.step, on.AlarmRang())
+                    env.clock.at(command.at, self.step, on.AlarmRang())
                 case do.Decision():
-                    world.decisions.append(command)
+                    env.decisions.append(command)

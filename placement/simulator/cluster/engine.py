@@ -1,4 +1,4 @@
-"""One imagined engine process: what it truly holds, and how long it takes."""
+"""A simulated engine process, with the memory that it truly holds and the time that it takes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,30 +11,31 @@ from fit.plan import Part, Placement, Tier
 from fit.planner.timing import Timer
 from fit.shape import ModelShape
 from fit.snapshot import RAM, NodeView
-from placement.simulator.cluster.compute import Batch, Speed
-from placement.simulator.cluster.prompt_cache import PromptCache
-from placement.simulator.traits import Traits
+from placement.simulator.cluster.caches import PromptCache
+from placement.simulator.cluster.compute import Batch
+from placement.simulator.setting import Traits
 
 RPC_SERVER_START_S = 0.2
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GroundTruth:
-    """The truth about one part of one launch. Its times hold while its files are in RAM."""
+    """The true sizes and times of one part of a launch. The times assume that files are in RAM."""
 
     ready_bytes: Mapping[str, int]
     tiers: Mapping[bool, Tier]
-    """By whether the weights are dropped."""
+    """Keyed by whether the tier drops the weights."""
     start_s: float
     load_s: float
-    """The end of its start, in which it reads its weights."""
+    """The last part of `start_s`, in which the engine reads its weights."""
     pin_s: float
-    """What a park takes in addition, if it has yet to set RAM aside for its weights."""
+    """The extra time of a park that must first pin RAM for the weights."""
     file_bytes: int
-    """What it reads from the disk; 0 if its times were measured with that included."""
+    """What a start reads from the disk, or 0 if a measured start time already includes that."""
     token_bytes: int
-    """Of KV cache."""
-    speed: Speed
+    """The KV cache of one token."""
+    pace: Pace
+    decoders: float
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -42,19 +43,19 @@ class Process:
     instance: str
     placement: Placement
     part: Part
-    nature: GroundTruth
+    truth: GroundTruth
     batch: Batch
     held: Mapping[str, int] = field(default_factory=dict)
     tier: Tier | None = None
-    """That in which it last parked."""
+    """The tier in which the process last parked."""
     state: str = ""
     since: float = 0.0
     dying: bool = False
 
     @property
     def mapped_bytes(self) -> int:
-        """The weights that it computes from in place, on a CPU."""
-        if self.part.gpus or not (tier := self.nature.tiers.get(False)):
+        """The weights that a CPU engine maps from its file."""
+        if self.part.gpus or not (tier := self.truth.tiers.get(False)):
             return 0
         return max(0, self.held.get(RAM, 0) - tier.claims[RAM])
 
@@ -72,9 +73,9 @@ def ground_truth_of(
     engine, head = DESCRIPTIONS[launch.engine], nodes[parts[0].node]
     gpus = [gpu for p in parts for gpu in nodes[p.node].gpus if gpu.key in p.gpus]
     times = Timer(shape, {}).times(launch, len(parts), head.engines[launch.engine].speeds)
-    lends = part is not parts[0] and not engine.ranks
-    start_s = _either(traits.start_s, RPC_SERVER_START_S if lends else times.start_s)
-    reads = not lends and traits.start_s is None
+    is_rpc_server = part is not parts[0] and not engine.ranks
+    start_s = _either(traits.start_s, RPC_SERVER_START_S if is_rpc_server else times.start_s)
+    reads = not is_rpc_server and traits.start_s is None
     load = engine.gpu_start if launch.uses_gpu else engine.cpu_start
 
     planned = estimated.parts[parts.index(part)]
@@ -103,19 +104,22 @@ def ground_truth_of(
         pin_s=times.park_s - speed.park_s(shape, launch) if traits.park_s is None else 0.0,
         file_bytes=shape.weight_bytes if reads else 0,
         token_bytes=estimate(shape, launch).kv_bytes // launch.pool_tokens,
-        speed=_speed(speed.pace(shape, launch, speed.machine_of(head, gpus, len(parts))), traits),
+        decoders=traits.decoders,
+        pace=_true_pace(
+            speed.pace(shape, launch, speed.machine_of(head, gpus, len(parts))), traits
+        ),
     )
 
 
-def prompt_cache_of(placement: Placement, nature: GroundTruth) -> PromptCache:
+def prompt_cache_of(placement: Placement, truth: GroundTruth) -> PromptCache:
     launch = placement.launch
     slots = None if DESCRIPTIONS[launch.engine].ranks else launch.slots
-    host_tokens = launch.prompt_cache_bytes // nature.token_bytes if nature.token_bytes else 0
+    host_tokens = launch.prompt_cache_bytes // truth.token_bytes if truth.token_bytes else 0
     return PromptCache(launch.pool_tokens, slots, host_tokens)
 
 
-def _speed(pace: Pace, traits: Traits) -> Speed:
-    """A figure that was measured replaces the whole model of that phase."""
+def _true_pace(pace: Pace, traits: Traits) -> Pace:
+    """A figure in `traits` replaces every modelled term of its phase, prefill or decode."""
     if traits.prefill_token_s is not None:
         pace = replace(
             pace, prefill_token_s=traits.prefill_token_s, attention_s=0, overhead_s=0, pass_s=0
@@ -124,8 +128,7 @@ def _speed(pace: Pace, traits: Traits) -> Speed:
         pace = replace(pace, decode_token_s=traits.decode_token_s, context_token_s=0)
     if traits.batch_token_s is not None:
         pace = replace(pace, batch_token_s=traits.batch_token_s, idle_experts_s=0)
-    pace = replace(pace, overhead_s=pace.overhead_s + traits.request_s)
-    return Speed(prefill_s=pace.prefill_s, step_s=pace.decode_step_s, decoders=traits.decoders)
+    return replace(pace, overhead_s=pace.overhead_s + traits.request_s)
 
 
 def _either(given: float | None, modelled: float) -> float:

@@ -1,39 +1,39 @@
-"""The requests on one imagined node, between its machine and its engines."""
+"""The requests on one simulated node, which pass between its state machine and its engines."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
 
 from fit.engines import DESCRIPTIONS
 from placement.node import commands as do
 from placement.node import events as on
+from placement.simulator.cluster.engine import Process
+from placement.simulator.cluster.environment import Environment
+from placement.simulator.cluster.gateway import SimulatedGateway
 from placement.simulator.requests import Attempt, SimulatedRequest
-
-if TYPE_CHECKING:
-    from placement.simulator.cluster.node import SimulatedNode
-    from placement.simulator.cluster.world import World
 
 
 class SimulatedTraffic:
     """Each request is a stream with no `max_tokens`, as clients send by default."""
 
-    def __init__(self, world: "World", host: "SimulatedNode") -> None:
-        self.jobs: dict[int, Attempt] = {}
-        self._world = world
-        self._host = host
+    def __init__(
+        self,
+        env: Environment,
+        gateway: SimulatedGateway,
+        processes: Mapping[str, Process],
+        step: Callable[[on.NodeEvent], None],
+    ) -> None:
+        self.attempts: dict[int, Attempt] = {}
+        self._env, self._gateway, self._processes, self._step = env, gateway, processes, step
 
     def arrive(self, request: SimulatedRequest, instance: str) -> None:
-        if self._host.node is None:
-            self._world.gateway.missed(request, instance)
-            return
-        number, arrival = self._world.next_number(), request.arrival
-        self.jobs[number] = Attempt(
+        number, arrival = self._env.next_number(), request.arrival
+        self.attempts[number] = Attempt(
             number=number,
             request=request,
             instance=instance,
             prompt_tokens=arrival.input_tokens,
             output_tokens=arrival.output_tokens,
         )
-        self._host.step(
+        self._step(
             on.RequestArrived(
                 instance=instance,
                 request=number,
@@ -43,36 +43,36 @@ class SimulatedTraffic:
             )
         )
 
-    def obey(self, command: do.RequestCommand) -> None:
-        job, gateway = self.jobs[command.request], self._world.gateway
+    def perform(self, command: do.RequestCommand) -> None:
+        attempt, gateway = self.attempts[command.request], self._gateway
         match command:
             case do.Admit():
-                self._admit(job)
+                self._admit(attempt)
             case do.CountPrompt():
                 exact = on.PromptCounted(
-                    instance=job.instance, request=job.number, prompt_tokens=None
+                    instance=attempt.instance, request=attempt.number, prompt_tokens=None
                 )
-                self._world.clock.after(0.0, self._host.step, exact)
+                self._env.clock.after(0.0, self._step, exact)
             case do.SetAside():
-                self._take_from_engine(job)
-                self._world.clock.after(0.0, self._set_aside, job, False)
+                self._take_from_engine(attempt)
+                self._env.clock.after(0.0, self._set_aside, attempt, False)
             case do.Redirect():
-                del self.jobs[job.number]
-                gateway.missed(job.request, job.instance)
+                del self.attempts[attempt.number]
+                gateway.redirected(attempt.request, attempt.instance)
             case do.Refuse():
-                del self.jobs[job.number]
-                gateway.finished(job.request, job.instance, command.code)
+                del self.attempts[attempt.number]
+                gateway.finished(attempt.request, attempt.instance, command.code)
             case do.Abort():
-                del self.jobs[job.number]
-                self._take_from_engine(job)
-                gateway.broke(job.request, job.instance, command.code, command.message)
+                del self.attempts[attempt.number]
+                self._take_from_engine(attempt)
+                gateway.failed(attempt.request, attempt.instance, command.code, command.message)
 
-    def watch(self) -> None:
-        """Tell the node what polling its busy engines would show."""
-        for process in self._host.processes.values():
+    def poll_engines(self) -> None:
+        """Tell the state machine of each busy engine's progress, as a real runner's poll does."""
+        for process in self._processes.values():
             if (batch := process.batch).busy and not batch.frozen:
                 counts = DESCRIPTIONS[process.placement.launch.engine].shared_pool
-                self._host.step(
+                self._step(
                     on.EngineProgressed(
                         instance=process.instance,
                         decoded_tokens=batch.decoded_tokens() if counts else (),
@@ -81,37 +81,41 @@ class SimulatedTraffic:
                     )
                 )
 
-    def cut(self, number: int, code: str, message: str) -> None:
-        """End a job from outside, as when its client leaves."""
-        if job := self.jobs.pop(number, None):
-            self._take_from_engine(job)
-            self._host.step(on.RequestEnded(instance=job.instance, request=number))
-            self._world.gateway.broke(job.request, job.instance, code, message)
+    def cancel(self, number: int, code: str, message: str) -> None:
+        """End an attempt early, as when its client leaves."""
+        if attempt := self.attempts.pop(number, None):
+            self._take_from_engine(attempt)
+            self._step(on.RequestEnded(instance=attempt.instance, request=number))
+            self._gateway.failed(attempt.request, attempt.instance, code, message)
 
-    def finished(self, job: Attempt) -> None:
-        del self.jobs[job.number]
-        self._world.gateway.finished(job.request, job.instance)
-        self._host.step(
-            on.RequestEnded(instance=job.instance, request=job.number, prefill_s=job.prefill_s)
+    def finished(self, attempt: Attempt) -> None:
+        del self.attempts[attempt.number]
+        self._gateway.finished(attempt.request, attempt.instance)
+        self._step(
+            on.RequestEnded(
+                instance=attempt.instance, request=attempt.number, prefill_s=attempt.prefill_s
+            )
         )
 
-    def overflowed(self, jobs: Sequence[Attempt]) -> None:
-        for job in jobs:
-            self._set_aside(job, True)
+    def overflowed(self, attempts: Sequence[Attempt]) -> None:
+        for attempt in attempts:
+            self._set_aside(attempt, True)
 
-    def _admit(self, job: Attempt) -> None:
-        process = self._host.processes[job.instance]
-        job.request.node = self._host.name
+    def _admit(self, attempt: Attempt) -> None:
+        process = self._processes[attempt.instance]
+        attempt.request.node = process.part.node
         if not process.dying:
-            room_tokens = process.placement.launch.context - job.prompt_tokens
-            job.output_tokens = min(job.output_tokens, room_tokens)
-            process.batch.add(job)
+            room_tokens = process.placement.launch.context - attempt.prompt_tokens
+            attempt.output_tokens = min(attempt.output_tokens, room_tokens)
+            process.batch.add(attempt)
 
-    def _take_from_engine(self, job: Attempt) -> None:
-        if process := self._host.processes.get(job.instance):
-            process.batch.drop(job)
+    def _take_from_engine(self, attempt: Attempt) -> None:
+        if process := self._processes.get(attempt.instance):
+            process.batch.drop(attempt)
 
-    def _set_aside(self, job: Attempt, overflowed: bool) -> None:
-        self._host.step(
-            on.RequestSetAside(instance=job.instance, request=job.number, overflowed=overflowed)
+    def _set_aside(self, attempt: Attempt, overflowed: bool) -> None:
+        self._step(
+            on.RequestSetAside(
+                instance=attempt.instance, request=attempt.number, overflowed=overflowed
+            )
         )

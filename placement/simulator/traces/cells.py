@@ -1,4 +1,4 @@
-"""A trace's columns of times and token counts, as numbers. What is ambiguous is refused."""
+"""Parses a trace's times and token counts. Ambiguous values are refused, and never guessed."""
 
 import re
 import warnings
@@ -22,7 +22,7 @@ UNITS = {
     "excel": (86400.0, "Excel's serial dates"),
 }
 EPOCH_UNITS = {"ns": 1e17, "us": 1e14, "ms": 1e11}
-"""The least value that a moment since 1973 has in each unit of Unix time."""
+"""For each unit of Unix time, the value of a date in 1973. Later dates are larger."""
 EXCEL_DATES = (36526, 54789)
 """The years 2000 to 2049, in the days that Excel counts."""
 
@@ -32,7 +32,7 @@ _DAY_AND_MONTH = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.]\d")
 _ADVICE = "give the time format, such as '%d/%m/%Y %H:%M:%S'"
 
 Cells = Sequence[Any]
-"""Text from a CSV file. Those of JSON or a DataFrame may be numbers or dates already."""
+"""One column's values: text from CSV, and perhaps numbers or dates from JSON or a DataFrame."""
 
 
 class CellError(ValueError):
@@ -91,7 +91,7 @@ def _unit(cells: Cells, values: Sequence[float], unit_in_name: str | None) -> st
 
 
 def _decimals(cells: Cells) -> list[float]:
-    """A column's cells together tell what its commas mean."""
+    """Parse numbers, deciding from the whole column whether a comma marks decimals or thousands."""
     texts = [cell if isinstance(cell, str) else "" for cell in cells]
     decimal_comma = any(t.rfind(",") > t.rfind(".") and not _GROUPED.fullmatch(t) for t in texts)
     if decimal_comma:
@@ -115,7 +115,7 @@ def _numbers(cells: Cells, plain: Callable[[str], str]) -> list[float]:
 
 
 def _dates(cells: Sequence[str], pattern: str | None) -> list[float]:
-    """Without a pattern, each order of day and month that suits every row must agree."""
+    """Without a pattern, if day-first and month-first both parse, they must give the same gaps."""
     if pattern:
         return _moments(cells, lambda cell: datetime.strptime(cell, pattern))
     if re.match(r"\d{4}-\d\d-\d\d", cells[0]):
@@ -143,7 +143,7 @@ def _moments(cells: Sequence[str], read: Callable[[str], datetime]) -> list[floa
                 if (moment := read(cell)).year == datetime.min.year:
                     raise ValueError("it has no year")
             except (ValueError, OverflowError, Warning, re.error):
-                problem = f"is not a date like 2025-01-31 09:30:00.25; mend it, or {_ADVICE}"
+                problem = f"is not a date like 2025-01-31 09:30:00.25; correct it, or {_ADVICE}"
                 raise CellError(cells, index, problem) from None
             moments.append(moment)
     mixed = (bool(moment.tzinfo) != bool(moments[0].tzinfo) for moment in moments)

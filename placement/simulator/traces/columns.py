@@ -1,4 +1,4 @@
-"""Which column of a table holds what, and the table's rows as requests."""
+"""Finds which column of a table holds each field of a request, and turns the rows into requests."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -26,21 +26,21 @@ TOKENS = ("input_tokens", "output_tokens")
 _UNIT_WORDS = {word: unit for unit, (_, words) in UNITS.items() for word in (unit, words)}
 
 
-def _letters(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-_FIELDS = {_letters(name): field for field, names in NAMES.items() for name in names.split()}
+_FIELDS = {_normalised(name): field for field, names in NAMES.items() for name in names.split()}
 _UNIT_IN_NAME = {
-    _letters(name) + word: unit
+    _normalised(name) + word: unit
     for name in NAMES["time_s"].split()
     for word, unit in _UNIT_WORDS.items()
 }
 
 
 def _field_of(heading: str) -> str | None:
-    letters = _letters(heading.rpartition(".")[2] or heading)
-    return "time_s" if letters in _UNIT_IN_NAME else _FIELDS.get(letters)
+    key = _normalised(heading.rpartition(".")[2] or heading)
+    return "time_s" if key in _UNIT_IN_NAME else _FIELDS.get(key)
 
 
 def requests_of(
@@ -49,7 +49,7 @@ def requests_of(
     time_format: str | None,
     skip_blank: bool,
 ) -> tuple[list[Arrival], list[str]]:
-    """In order of time, with sentences on how they were read."""
+    """The requests in order of time, and sentences that tell the user how they were read."""
     if unknown := columns.keys() - NAMES.keys():
         raise InputError(f"a trace has no field {min(unknown)!r}; use one of: {', '.join(NAMES)}")
     if time_format and time_format not in UNITS and "%" not in time_format:
@@ -64,7 +64,7 @@ def requests_of(
     chosen = {field: _column(where, headings, field, columns.get(field)) for field in NAMES}
     _check_enough(where, headings, chosen, columns)
     cells = {field: _cells(table, chosen[field]) for field in NAMES}
-    unit = _UNIT_IN_NAME.get(_letters(str(chosen["time_s"])))
+    unit = _UNIT_IN_NAME.get(_normalised(str(chosen["time_s"])))
     if "hash_ids" in headings:  # Mooncake's format.
         unit = unit or "ms"
         if chosen["conversation"] is None:
@@ -95,8 +95,10 @@ def requests_of(
     # A frame's seconds may be on a snapshot's clock, so they stay unless they are Unix times.
     if (first_s := min(times)) > 1e8 or not isinstance(given, Table):
         times = [round(time_s - first_s, 6) for time_s in times]
-    models, topics = (map(str, cells[field]) for field in ("model", "conversation"))
-    unsorted = map(Arrival, times, models, cells["input_tokens"], cells["output_tokens"], topics)
+    models, conversations = (map(str, cells[field]) for field in ("model", "conversation"))
+    unsorted = map(
+        Arrival, times, models, cells["input_tokens"], cells["output_tokens"], conversations
+    )
     rows = sorted(unsorted, key=lambda row: row.time_s)
     sources = [
         f"{field} from {name!r}" for field, name in chosen.items() if name not in (None, field)
@@ -112,18 +114,22 @@ def requests_of(
 
 
 def _column(
-    where: str, headings: Sequence[str], field: str, wish: str | int | None
+    where: str, headings: Sequence[str], field: str, choice: str | int | None
 ) -> str | int | None:
-    """A heading, a count of tokens for every row, or None."""
-    if wish == "":
+    """A field's source: a heading, a count of tokens to give every row, or None if it has none."""
+    if choice == "":
         return None
-    if wish is None:
+    if choice is None:
         found = [name for name in headings if _field_of(name) == field]
-        found = [name for name in found if _letters(name) == _letters(field)] or found
-    elif not (found := [name for name in headings if name == str(wish)]):
-        if field in TOKENS and re.fullmatch(r"[0-9]{1,9}", str(wish)) and int(wish) <= MAX_TOKENS:
-            return int(wish)
-        raise InputError(f"{where}: has no column {wish!r}; it has {_listed(headings)}")
+        found = [name for name in found if _normalised(name) == _normalised(field)] or found
+    elif not (found := [name for name in headings if name == str(choice)]):
+        if (
+            field in TOKENS
+            and re.fullmatch(r"[0-9]{1,9}", str(choice))
+            and int(choice) <= MAX_TOKENS
+        ):
+            return int(choice)
+        raise InputError(f"{where}: has no column {choice!r}; it has {_listed(headings)}")
     if len(found) > 1:
         raise InputError(
             f"{where}: the columns {_listed(found)} could each give {field}; "
@@ -136,7 +142,7 @@ def _check_enough(
     where: str,
     headings: Sequence[str],
     chosen: Mapping[str, str | int | None],
-    wishes: Mapping[str, str | int],
+    choices: Mapping[str, str | int],
 ) -> None:
     if missing := [field for field in ("time_s", *TOKENS) if chosen[field] is None]:
         # With no known column, the first line may be data, which is not to be printed.
@@ -147,7 +153,7 @@ def _check_enough(
             "output_tokens=200)"
         )
     likely = [name for name in headings if re.search("(?i)model|deployment", name)]
-    if likely and chosen["model"] is None and "model" not in wishes:
+    if likely and chosen["model"] is None and "model" not in choices:
         raise InputError(
             f"{where}: the column {likely[0][:40]!r} may name the model; say so (--column "
             "model=NAME), or have the requests shared out at random (--column model=)"
@@ -163,7 +169,7 @@ def _cells(table: Table, source: str | int | None) -> list[Any]:
 
 
 def _second_block(blocks: object) -> str:
-    """The first block of a prompt is a system prompt that all share. The second tells who talks."""
+    """A conversation id from Mooncake's block hashes. The first is the shared system prompt."""
     return str(blocks[1]) if isinstance(blocks, list) and len(blocks) > 1 else ""
 
 

@@ -1,4 +1,4 @@
-"""A trace file as a table: CSV as spreadsheets save it, or JSON."""
+"""Reads a trace file into a table. It takes CSV, as spreadsheets save it, and JSON."""
 
 import csv
 import re

@@ -32,10 +32,10 @@ class Trace:
     """In order of time."""
     where: str = "the trace"
     notes: tuple[str, ...] = ()
-    """Sentences on how it was read."""
+    """Sentences that tell the user how the file was read."""
 
     def for_models(self, catalogue: Catalogue, seed: int = 0, by_rank: bool = False) -> Self:
-        """With a key of the catalogue as each row's model. Raises InputError.
+        """A copy in which each row's model is a key of the catalogue. Raises InputError.
 
         Rows that name none are shared out by `seed`. With `by_rank` the trace's most used model
         becomes the catalogue's first, and so on, starting again after the last.
@@ -81,7 +81,7 @@ class Trace:
         return self.rows[-1].time_s - self.rows[0].time_s
 
     def summary(self) -> dict[str, Any]:
-        """What was understood, for `--json`."""
+        """Statistics of the trace, for `--json`."""
         rows = self.rows
         return {
             "requests": len(rows),
@@ -95,7 +95,7 @@ class Trace:
         }
 
     def describe(self) -> list[str]:
-        """The same, in sentences."""
+        """The summary, in sentences."""
         found, days = self.summary(), self.span_s / 86400
         span = f"{days:.1f} days" if days >= 2 else f"{days * 24:.1f} h"
         span = span if self.span_s >= 7200 else format_duration(self.span_s)

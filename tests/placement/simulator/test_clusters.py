@@ -15,7 +15,7 @@ from tests.support.hypothetical import (
     process_of,
     send,
     small,
-    stays,
+    spans,
     ttft,
     world_of,
 )
@@ -31,7 +31,7 @@ def nodes(count):
 
 
 def given(world, kind):
-    return [(at, command) for at, command in world.witness.commands if isinstance(command, kind)]
+    return [(at, command) for at, command in world.invariants.commands if isinstance(command, kind)]
 
 
 def test_a_hot_model_gains_replicas_up_to_its_maximum_and_loses_them_again():
@@ -43,13 +43,13 @@ def test_a_hot_model_gains_replicas_up_to_its_maximum_and_loses_them_again():
     start = world.clock.now
     assert not errors(world.play([ask(start + 10 * at, "hot") for at in range(20)]))
     assert phases(world) == [("hot", "ready")]
-    assert len(stays(world, "starting")) == 3
+    assert len(spans(world, "starting")) == 3
 
 
 def test_a_model_that_keeps_up_gains_no_replica():
     world = world_of({"a": small(replicas={"max": 3})}, nodes(3))
     world.play(workloads.skewed(["a"], 100, 0.5))
-    assert len(stays(world, "starting")) == 1
+    assert len(spans(world, "starting")) == 1
 
 
 def test_the_least_replicas_stay_and_only_those_above_may_be_evicted():
@@ -67,14 +67,14 @@ def test_a_split_instance_starts_and_stops_as_one(engine):
     assert phases(world) == [("split", "ready")] * 2
     [later] = world.play([ask(world.clock.now + 1, "b")])
     assert not errors([stream, later])
-    assert all(part.end_s >= stream.ended_at for part in stays(world, "ready", "split"))
+    assert all(part.end_s >= stream.ended_at for part in spans(world, "ready", "split"))
     assert phases(world) == [("b", "ready")]
 
 
 def test_the_first_part_of_a_llama_split_waits_for_the_others_to_listen():
     world = world_of({"split": SPLITS["llama.cpp"]}, nodes(2))
     world.play([ask(0, "split")])
-    follower, first = stays(world, "starting")
+    follower, first = spans(world, "starting")
     assert first.node == process_of(world, "split")[1].placement.parts[0].node
     assert follower.end_s <= first.start_s
 
@@ -88,7 +88,7 @@ def test_losing_one_part_ends_the_instance_and_a_new_plan_follows(engine, part, 
     while stream.first_token_at is None:
         world.clock.advance()
     old = process_of(world, "split")[1]
-    host = world.hosts[old.placement.parts[part].node]
+    host = world.nodes[old.placement.parts[part].node]
     host.crash() if whole_node else host.kill(host.processes[old.instance])
     [request] = world.play([ask(world.clock.now + 10, "split")])
     assert (stream.error, request.error) == ("engine_failed", None)
@@ -101,11 +101,11 @@ def test_a_lost_nodes_model_answers_elsewhere_and_its_return_leaves_no_duplicate
     world.play([ask(0, "a")])
     world.run_until(10)
     host, _ = process_of(world, "a")
-    cut_off, host.node = host.node, None
+    cut_off, host.machine = host.machine, None
     [request] = world.play([ask(10, "a")])
     assert request.node != host.name and ttft(request) < 15
     assert [command.node for _, command in given(world, do.ForgetNode)] == [host.name]
-    host.node = cut_off
+    host.machine = cut_off
     world.run_until(40)
     assert phases(world) == [("a", "ready")]
 
@@ -113,8 +113,8 @@ def test_a_lost_nodes_model_answers_elsewhere_and_its_return_leaves_no_duplicate
 def test_warm_requests_do_not_notice_a_dead_controller():
     world = world_of({"a": small()})
     world.play([ask(0, "a")])
-    world.control.crash()
-    world.clock.at(40, world.control.start)
+    world.controller.crash()
+    world.clock.at(40, world.controller.start)
     requests = world.play([ask(10 + at, "a") for at in range(60)])
     assert not errors(requests) and not any(request.cold for request in requests)
 
@@ -151,4 +151,4 @@ def test_a_large_cluster_fills_its_empty_nodes_before_it_evicts():
     world = world_of(models, [node(count=40), node("roomy", ["80GiB"], foreign="0")])
     requests = world.play([ask(0, "wide"), *(ask(1 + i / 5, f"m{i}") for i in range(40))])
     assert not errors(requests) and len(phases(world)) == 41
-    assert world.witness.seen["Inspect"] < 2 * 41 * 10
+    assert world.invariants.seen["Inspect"] < 2 * 41 * 10

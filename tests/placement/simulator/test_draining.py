@@ -13,12 +13,12 @@ def world_with(models, *nodes):
     for each in nodes:
         labels = {"rack": each["name"].upper()}
         described = on.NodeDescribed(node=each["name"], labels=labels, has_gpus=bool(each["gpus"]))
-        world.control.step(described)
+        world.controller.step(described)
     return world
 
 
 def drain(world, how=on.Drain.GENTLE, *names):
-    world.control.step(on.FleetChanged(drains=dict.fromkeys(names, how)))
+    world.controller.step(on.FleetChanged(drains=dict.fromkeys(names, how)))
 
 
 def steady(world, name, seconds):
@@ -26,7 +26,7 @@ def steady(world, name, seconds):
 
 
 def seen(world):
-    found = status(world.control.scheduler.cluster, world.clock.now)
+    found = status(world.controller.scheduler.cluster, world.clock.now)
     nodes = {each["name"]: each for each in found["nodes"]}
     return nodes, sorted((i["model"], i["node"]) for i in found["instances"])
 
@@ -89,5 +89,5 @@ def test_a_model_runs_only_on_nodes_that_have_its_labels():
     requests = world.play([ask(1 + 30 * at, name) for at, name in enumerate(models)])
     assert [r.node for r in requests[:3]] == ["b", "c", "b"]
     assert errors(requests) == ["does_not_fit"]
-    problem = status(world.control.scheduler.cluster, world.clock.now)["models"][-1]["problem"]
+    problem = status(world.controller.scheduler.cluster, world.clock.now)["models"][-1]["problem"]
     assert "rack=7" in problem

@@ -1,4 +1,4 @@
-"""Seeded runs under every kind of fault. The witness checks the invariants after each event."""
+"""Seeded runs under every kind of fault. The invariants are checked after each event."""
 
 from collections import Counter
 from functools import partial
@@ -61,7 +61,7 @@ def crowded_cpu(**changes):
     return world, 2.0, workloads.SHORT
 
 
-def taking_turns(**changes):
+def rotating_models(**changes):
     """Models of several sizes and ranks, too many even to stay parked, on two capped nodes."""
     tiny = partial(model, "smollm2-135m:Q8_0", context=2048, slots=2)
     models = {f"m{i}": tiny() for i in range(7)}
@@ -81,12 +81,12 @@ def unified(**changes):
     return world_of(models, nodes, policy=POLICY, **changes), 0.05, workloads.SHORT
 
 
-CLUSTERS = [mixed_gpus, split_across_nodes, crowded_cpu, taking_turns, unified]
+CLUSTERS = [mixed_gpus, split_across_nodes, crowded_cpu, rotating_models, unified]
 
 
 def play(cluster, seed, faults, requests=50):
     world, per_s, lengths = cluster(seed=seed, faults=faults)
-    names = list(world.catalogue.models)
+    names = list(world.env.catalogue.models)
     Random(seed).shuffle(names)
     generate = (workloads.skewed, workloads.agent_bursts, workloads.hot_and_scan)[seed % 3]
     ended = world.play(generate(names, requests, per_s, lengths=lengths, seed=seed))
@@ -95,21 +95,21 @@ def play(cluster, seed, faults, requests=50):
 
 
 def settles(world):
-    """Once the faults are over, nothing is left half done and the books match the nodes."""
-    for host in world.hosts.values():
+    """After the faults, nothing is left half done and the scheduler agrees with the nodes."""
+    for host in world.nodes.values():
         for process in host.processes.values():
             if process.batch.frozen:
                 host.kill(process)
     for _ in range(40):
         world.run_until(world.clock.now + 10)
-        scheduler = world.control.scheduler
-        if scheduler and all(host.node for host in world.hosts.values()):
-            books = scheduler.cluster
-            known = [i for ledger in books.nodes.values() for i in ledger.instances.values()]
+        scheduler = world.controller.scheduler
+        if scheduler and all(host.machine for host in world.nodes.values()):
+            state = scheduler.cluster
+            known = [i for ledger in state.nodes.values() for i in ledger.instances.values()]
             known = sorted((i.placement.model, str(i.phase)) for i in known)
-            calm = {phase for _, phase in known} <= {Phase.READY, Phase.PARKED}
-            if calm and known == phases(world) and not books.waiting:
-                return not any(host.jobs for host in world.hosts.values())
+            settled = {phase for _, phase in known} <= {Phase.READY, Phase.PARKED}
+            if settled and known == phases(world) and not state.waiting:
+                return not any(host.traffic.attempts for host in world.nodes.values())
     return False
 
 
@@ -122,7 +122,7 @@ def storm(cluster, seed):
     )
     world, _ = play(cluster, seed, faults)
     assert settles(world)
-    return world.witness.seen
+    return world.invariants.seen
 
 
 @pytest.mark.parametrize("cluster", CLUSTERS)
@@ -138,7 +138,7 @@ def test_without_faults_no_request_meets_an_error_of_ours(cluster, attributes):
 def test_a_bad_network_and_a_crashing_controller_break_no_stream(cluster):
     world, requests = play(cluster, 6, Faults(**BAD_NETWORK, controller_crashes_per_hour=60))
     assert set(errors(requests)) <= {"queue_timeout"}
-    assert not world.witness.seen["Abort"]
+    assert not world.invariants.seen["Abort"]
     assert settles(world)
 
 
@@ -162,17 +162,17 @@ def test_the_controller_may_restart_at_any_step():
     def run(crash_after):
         nodes = [node(gpus=[], ram="8GiB")]
         world = world_of(quick, nodes, ram_limit_bytes=400 * MiB)
-        control, steps = world.control, [0]
-        step = control.step
+        controller, steps = world.controller, [0]
+        step = controller.step
 
         def counted(event):
             step(event)
             steps[0] += 1
             if steps[0] == crash_after:
-                control.crash()
-                world.clock.after(0.3, control.start)
+                controller.crash()
+                world.clock.after(0.3, controller.start)
 
-        control.step = counted
+        controller.step = counted
         assert not errors(world.play(trace))
         assert max(Counter(name for name, _ in phases(world)).values()) == 1
         return steps[0]
@@ -181,7 +181,7 @@ def test_the_controller_may_restart_at_any_step():
         run(crash_after)
 
 
-def test_the_witness_notices_a_node_that_ignores_memory(monkeypatch):
+def test_the_checks_notice_a_node_that_ignores_memory(monkeypatch):
     monkeypatch.setattr(NodeMemory, "shortfall", lambda self, need: None)
     world = world_of({"a": large(), "b": large()})
     with pytest.raises(AssertionError, match="a start does not fit"):

@@ -6,7 +6,7 @@ from fit.launch import Engine
 from fit.units import GiB
 from placement.hardware.named_models import named_shapes
 from placement.simulator import Traits
-from placement.simulator.cluster.storage import DISK_BYTES_S
+from placement.simulator.cluster.caches import DISK_BYTES_S
 from tests.support.hypothetical import (
     ask,
     errors,
@@ -14,7 +14,7 @@ from tests.support.hypothetical import (
     node,
     process_of,
     small,
-    stays,
+    spans,
     ttft,
     vllm,
     world_of,
@@ -31,8 +31,8 @@ def with_one_context(spec):
     return world
 
 
-def took_s(stay):
-    return stay.end_s - stay.start_s
+def took_s(span):
+    return span.end_s - span.start_s
 
 
 def test_vllm_runs_only_as_many_requests_as_its_pool_holds():
@@ -53,15 +53,15 @@ def test_llama_cpp_streams_share_a_pool_until_one_has_to_be_set_aside():
     world = with_one_context(small())
     old, young = world.play([ask(100, "a", 3000, 2000)] * 2)
     assert young.first_token_at < old.ended_at < young.ended_at - 5 and not errors([old, young])
-    assert world.witness.seen["SetAside"] == 1
+    assert world.invariants.seen["SetAside"] == 1
 
 
 def test_a_pool_that_fills_between_two_polls_fails_no_request():
     traits = {"a": Traits(prefill_token_s=1e-6, decode_token_s=1e-5, batch_token_s=0.0)}
     world = world_of({"a": small(), "wants the room": large()}, traits=traits)
     requests = world.play([ask(0, "a", 3000, 2000)] * 2)
-    assert not errors(requests) and not world.witness.seen["SetAside"]
-    assert world.witness.seen["Admit"] == 4
+    assert not errors(requests) and not world.invariants.seen["SetAside"]
+    assert world.invariants.seen["Admit"] == 4
 
 
 def test_prompts_that_wait_together_are_read_in_one_round():
@@ -76,7 +76,7 @@ def test_a_conversation_outlives_a_stop_within_the_budget(budget, read_tokens):
     world = world_of(models, policy=policy, traits=STEADY)
     trace = [ask(0, "a", 6000, 50, "c"), ask(100, "b"), ask(200, "a", 6100, 50, "c")]
     back = world.play(trace)[-1]
-    assert len(stays(world, "starting", "a")) == 2
+    assert len(spans(world, "starting", "a")) == 2
     assert back.first_token_at - back.admitted_at == pytest.approx(read_tokens / 1000)
 
 
@@ -84,7 +84,7 @@ def test_a_sleep_drops_the_prompt_cache():
     world = world_of({"a": vllm(), "b": vllm()}, traits=STEADY)
     trace = [ask(0, "a", 6000, 50, "c"), ask(100, "b"), ask(200, "a", 6100, 50, "c")]
     back = world.play(trace)[-1]
-    assert stays(world, "waking", "a")
+    assert spans(world, "waking", "a")
     assert back.first_token_at - back.admitted_at == pytest.approx(6.1)
 
 
@@ -93,7 +93,7 @@ def test_a_second_start_is_faster_only_if_the_page_cache_holds_the_file(ram, cac
     world = world_of({"a": large(), "b": large()}, [node(ram=ram)])
     world.play([ask(0, "a"), ask(100, "b"), ask(200, "a")])
     size_bytes = named_shapes("qwen2.5-32b", "Q4_K_M")[Engine.LLAMA_CPP].weight_bytes
-    first_s, second_s = map(took_s, stays(world, "starting", "a"))
+    first_s, second_s = map(took_s, spans(world, "starting", "a"))
     assert first_s == pytest.approx(1 + size_bytes / DISK_BYTES_S)
     from_ram_s = 1 + size_bytes / (4 * GiB)
     assert from_ram_s <= second_s <= first_s + 0.1
@@ -103,5 +103,5 @@ def test_a_second_start_is_faster_only_if_the_page_cache_holds_the_file(ram, cac
 def test_two_starts_share_the_disk():
     world = world_of({"a": large(), "b": large()}, [node(gpus=["RTX 4090"] * 2)])
     world.play([ask(0, "a"), ask(0, "b")])
-    sooner_s, later_s = sorted(map(took_s, stays(world, "starting")))
+    sooner_s, later_s = sorted(map(took_s, spans(world, "starting")))
     assert later_s - 1 == pytest.approx(2 * (sooner_s - 1), abs=0.1)

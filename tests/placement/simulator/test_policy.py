@@ -20,7 +20,7 @@ from tests.support.hypothetical import (
     process_of,
     send,
     small,
-    stays,
+    spans,
     ttft,
     vllm,
     world_of,
@@ -31,8 +31,8 @@ GPU = "GPU-a-0"
 
 def apply(world, models):
     setting = setting_of({"models": models}, {"nodes": [node()]})
-    world.catalogue, world.inspections = setting.catalogue, setting.inspections
-    world.control.step(events.CatalogueChanged(catalogue=setting.catalogue))
+    world.env.catalogue, world.env.inspections = setting.catalogue, setting.inspections
+    world.controller.step(events.CatalogueChanged(catalogue=setting.catalogue))
 
 
 def test_a_pinned_model_loads_unasked_and_blocks_what_needs_its_room():
@@ -69,14 +69,14 @@ def test_an_idle_model_leaves_after_its_timeout_and_stays_away():
     _, _, last = world.play([ask(0, "a"), ask(0, "b"), ask(50, "a")])
     world.run_until(400)
     assert phases(world) == [("b", "ready")]
-    assert 60 <= stays(world, "ready", "a")[0].end_s - last.ended_at < 63
+    assert 60 <= spans(world, "ready", "a")[0].end_s - last.ended_at < 63
 
 
 def test_an_unloaded_model_finishes_its_requests_and_stays_away():
     world = world_of({"a": small()})
     stream = send(world, ask(0, "a", 100, 2000))
     world.run_until(5)
-    world.control.step(events.UnloadAsked(model="a"))
+    world.controller.step(events.UnloadAsked(model="a"))
     world.run_until(100)
     assert stream.ended_at and not stream.error and phases(world) == []
 
@@ -99,11 +99,11 @@ def test_a_model_that_can_never_fit_is_refused_at_once_and_unloads_nothing():
 
 def test_a_degraded_instance_returns_to_its_full_shape_when_room_comes_back():
     world = world_of({"a": small(context={"min": 4096, "max": 65536})})
-    world.hosts["a"].take(GPU, 16 * GiB)
+    world.nodes["a"].take(GPU, 16 * GiB)
     world.play([ask(0, "a")])
     world.run_until(60)
-    assert process_of(world, "a")[1].placement.degraded and len(stays(world, "starting")) == 1
-    world.hosts["a"].take(GPU, -16 * GiB)
+    assert process_of(world, "a")[1].placement.degraded and len(spans(world, "starting")) == 1
+    world.nodes["a"].take(GPU, -16 * GiB)
     world.run_until(90)
     assert process_of(world, "a")[1].placement.launch.context == 65536
 
@@ -124,7 +124,7 @@ def test_when_other_programs_press_an_idle_model_is_shed_and_no_busy_or_pinned_o
     world.play([ask(0, "idle")])
     stream = send(world, ask(10, "busy", 100, 8000))
     world.run_until(20)
-    host = world.hosts["a"]
+    host = world.nodes["a"]
     host.take(GPU, host.free_bytes[GPU] - 100 * MiB)
     world.run_until(22)
     assert phases(world) == [("busy", "ready"), ("pin", "ready")] and not stream.error
@@ -152,7 +152,7 @@ def test_a_model_that_fails_to_load_backs_off_and_others_are_served():
     *refused, served = world.play([*(ask(at, "bad") for at in range(120)), ask(120, "good")])
     assert {(r.error, "truncated" in r.message) for r in refused} == {("load_failed", True)}
     assert served.error is None
-    starts = [start.start_s for start in stays(world, "starting", "bad")]
+    starts = [start.start_s for start in spans(world, "starting", "bad")]
     assert 4 <= len(starts) <= 8 and starts[-1] - starts[-2] > 8 * (starts[1] - starts[0]) / 2
 
 
@@ -171,7 +171,7 @@ def test_a_load_that_runs_out_of_memory_is_planned_again_with_a_higher_estimate(
     nodes = [node(gpus=["22.5GiB"])]
     world = world_of(models, nodes, traits={"a": Traits(memory_factor=1.13)})
     assert not errors(world.play([ask(0, "b"), ask(10, "a")]))
-    assert world.witness.seen[Cause.OUT_OF_MEMORY] == 1
+    assert world.invariants.seen[Cause.OUT_OF_MEMORY] == 1
     assert phases(world) == [("a", "ready")]
 
 
@@ -191,11 +191,11 @@ def test_small_models_do_not_starve_a_large_one():
     assert not errors(requests)
 
 
-def test_a_model_that_fits_one_gpu_is_not_split_while_models_take_turns():
+def test_a_model_that_fits_one_gpu_is_not_split_while_models_alternate():
     models = {"a": vllm(), "b": vllm(), "c": vllm(), "little": model("llama-3.2-3b"), "d": vllm()}
     world = world_of(models, [node(gpus=["27GiB"] * 3, ram="256GiB")])
     world.play([ask(0, "a"), ask(0, "b"), ask(0, "c"), ask(1, "d"), ask(1, "little")])
-    assert all(len(stay.gpus) == 1 for stay in world.timeline())
+    assert all(len(span.gpus) == 1 for span in world.timeline())
 
 
 def test_an_endless_stream_is_cut_at_the_drain_deadline():
@@ -228,7 +228,7 @@ def test_a_wake_does_not_sit_out_a_neighbours_start():
     world.play([ask(0, "a"), ask(100, "b"), ask(200, "c")])
     [parked] = [name for name, phase in phases(world) if phase == "parked"]
     _, woken = world.play([ask(300, "new"), ask(310, parked)])
-    assert woken.first_token_at < stays(world, "starting", "new")[0].end_s
+    assert woken.first_token_at < spans(world, "starting", "new")[0].end_s
 
 
 def test_an_evicted_model_in_demand_is_loaded_ahead_into_idle_room():
@@ -254,10 +254,10 @@ def test_measurements_replace_estimates_and_survive_a_restart(tmp_path):
     world = world_of({"a": small()}, traits=traits)
     world.play([ask(0, "a")])
     estimated = process_of(world, "a")[1].placement
-    asyncio.run(save_measurements(world.control.measurements, tmp_path / "measurements.json"))
+    asyncio.run(save_measurements(world.controller.measurements, tmp_path / "measurements.json"))
 
     later = world_of({"a": small()}, traits=traits)
-    later.control.measurements = load_measurements(tmp_path / "measurements.json")
+    later.controller.measurements = load_measurements(tmp_path / "measurements.json")
     later.play([ask(0, "a")])
     measured = process_of(later, "a")[1].placement
     assert measured.start_s == pytest.approx(11.0) != estimated.start_s
@@ -269,7 +269,7 @@ def test_a_measurements_file_that_cannot_be_read_is_set_aside(tmp_path, content)
     path = tmp_path / "measurements.json"
     path.write_bytes(content)
     world = world_of({"a": small()})
-    world.control.measurements = load_measurements(path)
+    world.controller.measurements = load_measurements(path)
     assert not errors(world.play([ask(0, "a")]))
     assert [aside.read_bytes() for aside in tmp_path.iterdir()] == [content] and not path.exists()
 
@@ -291,4 +291,4 @@ def test_a_model_that_fits_one_gpu_displaces_another_rather_than_take_the_gaps_o
     world = world_of(models, [node(gpus=["24GiB"] * 3)])
     world.play([*(ask(at, "abc"[at % 3]) for at in range(90)), ask(100, "d")])
     world.run_until(300)
-    assert all(len(stay.gpus) == 1 for stay in world.timeline())
+    assert all(len(span.gpus) == 1 for span in world.timeline())

@@ -10,7 +10,7 @@ from tests.support.hypothetical import (
     phases,
     process_of,
     small,
-    stays,
+    spans,
     vllm,
     world_of,
 )
@@ -35,7 +35,7 @@ def test_a_pool_that_kept_requests_waiting_grows_and_shrinks_when_its_room_is_wa
 def test_a_first_start_leaves_room_for_the_context_of_a_model_that_is_yet_to_come():
     world = world_of({"a": small(context=32768), "b": small(context=56000)})
     assert not errors(world.play([ask(0, "a"), ask(30, "b")]))
-    assert (world.witness.seen["StartEngine"], pool_of(world, "a")) == (2, 32768)
+    assert (world.invariants.seen["StartEngine"], pool_of(world, "a")) == (2, 32768)
     alone = world_of({"a": small(context=32768)})
     alone.play([ask(0, "a")])
     assert pool_of(alone, "a") == 4 * 32768
@@ -49,8 +49,8 @@ def test_vllm_gives_its_larger_pool_back_to_a_model_that_joins_the_catalogue(pin
     assert pool_of(world, "a") == 4 * 32768
     apply(world, first | {"b": vllm(context=32768)})
     start_s = world.clock.now + (100 if pinned else 1)
-    turns = [ask(start_s + 100 * at, "ba"[at % 2]) for at in range(6)]
-    assert not errors(world.play(turns))
+    alternating = [ask(start_s + 100 * at, "ba"[at % 2]) for at in range(6)]
+    assert not errors(world.play(alternating))
     assert phases(world) == [("a", "ready"), ("b", "ready")]
     assert pool_of(world, "a") < 4 * 32768
-    assert len(stays(world, "starting", "a")) == 2
+    assert len(spans(world, "starting", "a")) == 2

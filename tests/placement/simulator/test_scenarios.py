@@ -1,4 +1,4 @@
-"""Situations in which other schedulers went wrong, played on the real machines."""
+"""Situations in which other schedulers went wrong, played on the real state machines."""
 
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ from tests.support.hypothetical import (
     process_of,
     send,
     small,
-    stays,
+    spans,
     ttft,
     vllm,
     world_of,
@@ -23,7 +23,7 @@ from tests.support.hypothetical import (
 
 def test_the_larger_instance_serves_both_clients():
     world = world_of({"a": large(context={"min": 8192, "max": 20480})}, [node(gpus=["25GiB"])])
-    host = world.hosts["a"]
+    host = world.nodes["a"]
     host.take("GPU-a-0", 3 * GiB)
     world.play([ask(0, "a", 6000)])
     assert process_of(world, "a")[1].placement.launch.context < 19000
@@ -31,34 +31,34 @@ def test_the_larger_instance_serves_both_clients():
     start = world.clock.now
     trace = [ask(start + 5 * at, "a", (19000, 6000)[at % 2], 5) for at in range(12)]
     assert not errors(world.play(trace))
-    assert len(stays(world, "starting")) == 2
+    assert len(spans(world, "starting")) == 2
     assert process_of(world, "a")[1].placement.launch.context == 20480
 
 
-def test_three_models_at_once_where_one_fits_take_turns():
+def test_three_models_at_once_where_one_fits_get_time_slices():
     world = world_of({name: large(slots=16) for name in "abc"})
     trace = [ask(at * 0.25, "abc"[at % 3], 50, 40) for at in range(480)]
     requests = world.play(trace)
     assert not errors(requests)
-    assert len(stays(world, "starting")) < len(trace) / 12
-    turns = stays(world, "ready")[:-3]
+    assert len(spans(world, "starting")) < len(trace) / 12
+    slices = spans(world, "ready")[:-3]
     start_s = process_of(world, phases(world)[0][0])[1].placement.start_s
-    assert min(turn.end_s - turn.start_s for turn in turns) > start_s / 2
-    assert max(map(ttft, requests)) < world.catalogue.policy.queue_timeout / 2 + 3 * start_s
+    assert min(each.end_s - each.start_s for each in slices) > start_s / 2
+    assert max(map(ttft, requests)) < world.env.catalogue.policy.queue_timeout / 2 + 3 * start_s
 
 
 def test_a_model_serves_those_who_waited_before_it_gives_way():
     world = world_of({"a": large(slots=1), "b": large()})
     *for_a, for_b = world.play([ask(0, "a", 100, 300), ask(0.5, "a"), ask(1, "a"), ask(2, "b")])
     assert not errors([*for_a, for_b])
-    assert max(request.ended_at for request in for_a) <= stays(world, "starting", "b")[0].start_s
-    assert len(stays(world, "starting")) == 2
+    assert max(request.ended_at for request in for_a) <= spans(world, "starting", "b")[0].start_s
+    assert len(spans(world, "starting")) == 2
 
 
 def test_a_request_for_a_victim_waits_and_the_eviction_completes():
     world = world_of({"a": large(), "b": large()})
     stream, for_b = send(world, ask(0, "a", 100, 2000)), send(world, ask(20, "b"))
-    while world.witness.seen["Start"] < 2:
+    while world.invariants.seen["Start"] < 2:
         world.clock.advance()
     # The order is on its way and the gateway has not heard, so this goes by a stale route.
     [late] = world.play([ask(world.clock.now, "a")])
@@ -70,7 +70,7 @@ def test_a_request_for_a_victim_waits_and_the_eviction_completes():
 def test_three_cold_requests_with_room_for_one_are_all_served():
     world = world_of({name: large() for name in "abc"})
     assert not errors(world.play([ask(0, name) for name in "abc"]))
-    assert len(stays(world, "starting")) == 3
+    assert len(spans(world, "starting")) == 3
 
 
 def test_a_costly_context_spares_its_model():
@@ -93,17 +93,17 @@ def test_a_model_that_grows_has_its_claim_raised_and_is_recycled_when_idle():
     host, process = process_of(world, "reranker")
     host.hold(process, {**process.held, "GPU-a-0": 10 * GiB})
     world.run_until(7)
-    assert host.node.instances[process.instance].claims["GPU-a-0"] == 10 * GiB
+    assert host.machine.instances[process.instance].claims["GPU-a-0"] == 10 * GiB
     world.run_until(120)
     assert stream.ended_at and not stream.error
     assert phases(world) == []
-    assert stays(world, "ready")[0].end_s > stream.ended_at
+    assert spans(world, "ready")[0].end_s > stream.ended_at
 
 
 def test_one_start_at_a_time_on_a_gpu():
     world = world_of({name: vllm() for name in "abc"}, [node(gpus=["80GiB", "80GiB"])])
     assert not errors(world.play([ask(0, name) for name in "abc"]))
-    starts = stays(world, "starting")
+    starts = spans(world, "starting")
     assert {start.gpus for start in starts[:2]} == {(0,), (1,)}
     for gpu in (0, 1):
         on_it = [start for start in starts if start.gpus == (gpu,)]
@@ -118,15 +118,15 @@ def test_a_sleep_that_frees_too_little_ends_in_a_stop():
             faults=Faults(attributes_gpu_memory=attributes),
         )
         assert not errors(world.play([ask(0, "a"), ask(60, "b")]))
-        assert stays(world, "parking", "a") and phases(world) == [("b", "ready")]
-        assert any("freed too little" in decision.message for decision in world.decisions)
+        assert spans(world, "parking", "a") and phases(world) == [("b", "ready")]
+        assert any("freed too little" in decision.message for decision in world.env.decisions)
 
 
 def test_room_is_not_reused_until_the_memory_is_back():
     world = world_of({"a": large(), "b": large()})
-    world.hosts["a"].release_s = 3.0
+    world.nodes["a"].release_s = 3.0
     assert not errors(world.play([ask(0, "a"), ask(60, "b")]))
-    [gone], [start] = stays(world, "ready", "a"), stays(world, "starting", "b")
+    [gone], [start] = spans(world, "ready", "a"), spans(world, "starting", "b")
     assert 3.0 <= start.start_s - gone.end_s < 3.1
 
 

@@ -24,7 +24,7 @@ def run(models, trace, hardware=CARD, **options):
 
 
 def started(result):
-    return [stay.model for stay in result.timeline if stay.state == "starting"]
+    return [span.model for span in result.timeline if span.state == "starting"]
 
 
 def test_times_follow_from_the_start_the_prefill_and_the_batch():
@@ -63,7 +63,7 @@ def test_bandwidth_sets_the_pace_and_an_offload_slows_it():
 def test_the_stated_assumptions_are_the_ones_that_hold():
     result = run({"a": vllm(), "b": vllm()}, [ask(0, "a"), ask(100, "b"), ask(200, "a")])
     weights = named_shapes("llama-3.1-8b")[Engine.VLLM].weight_bytes / GiB
-    took = {stay.state: stay.end_s - stay.start_s for stay in result.timeline}
+    took = {span.state: span.end_s - span.start_s for span in result.timeline}
     assert took["starting"] == pytest.approx(30 + weights / 2)
     assert took["waking"] == pytest.approx(0.3 + weights / 12)
     assert took["parking"] == pytest.approx(took["waking"] + weights / 2)

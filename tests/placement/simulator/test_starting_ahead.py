@@ -17,7 +17,7 @@ from tests.support.hypothetical import (
     node,
     phases,
     small,
-    stays,
+    spans,
     ttft,
     vllm,
     world_of,
@@ -52,9 +52,9 @@ def test_a_roost_that_has_never_been_used_stays_idle_and_a_restarted_one_does_no
     assert phases(fresh) == []
     fresh.play([ask(600, "used")])
     restarted = world_of(models)
-    restarted.control.measurements = fresh.control.measurements
+    restarted.controller.measurements = fresh.controller.measurements
     restarted.run_until(600)
-    assert [stay.model for stay in stays(restarted, "starting")] == ["used", "never"]
+    assert [span.model for span in spans(restarted, "starting")] == ["used", "never"]
     assert phases(restarted) == [("never", "parked"), ("used", "parked")]
 
 
@@ -71,29 +71,29 @@ def test_a_roost_that_has_never_been_used_stays_idle_and_a_restarted_one_does_no
     ids=["turned off", "no parking", "autoscaling", "idle timeout", "quick start", "no room"],
 )
 def test_what_is_left_alone(spec, changes):
-    assert not stays(after_a_request({"b": spec}, **changes), "starting", "b")
+    assert not spans(after_a_request({"b": spec}, **changes), "starting", "b")
 
 
 def test_nothing_is_downloaded_for_it():
     world = world_of({"used": vllm(), "b": vllm()}, ROOMY)
-    world.inspections["b"] = replace(world.inspections["b"], on_disk=frozenset())
+    world.env.inspections["b"] = replace(world.env.inspections["b"], on_disk=frozenset())
     world.play([ask(0, "used")])
     world.run_until(600)
-    orders = [getattr(command, "order", None) for _, command in world.witness.commands]
+    orders = [getattr(command, "order", None) for _, command in world.invariants.commands]
     assert not any(getattr(order.action, "fetch_for", None) for order in orders if order)
     assert phases(world) == [("used", "ready")]
 
 
 def test_a_model_that_was_unloaded_stays_away():
     world = after_a_request({"b": vllm()})
-    world.control.step(events.UnloadAsked(model="b"))
+    world.controller.step(events.UnloadAsked(model="b"))
     world.run_until(3000)
     assert phases(world) == [("used", "ready")]
 
 
 def test_models_that_nobody_has_asked_for_leave_half_of_the_ram_free():
     world = after_a_request({f"m{at}": vllm() for at in range(12)}, [node(gpus=["H100"])], 1500)
-    assert len(phases(world)) == 6 and world.hosts["a"].free_bytes[RAM] >= 32 * GiB
+    assert len(phases(world)) == 6 and world.nodes["a"].free_bytes[RAM] >= 32 * GiB
 
 
 @pytest.mark.parametrize("wanted", [vllm(idle_timeout="1h"), large()])
@@ -111,7 +111,7 @@ def test_a_request_for_the_model_itself_takes_the_start_over():
     assert ttft(world.play([ask(60, "next")])[0]) < 30
     world.run_until(600)
     assert phases(world) == [("next", "ready"), ("used", "ready")]
-    assert len(stays(world, "starting", "next")) == 1
+    assert len(spans(world, "starting", "next")) == 1
 
 
 def test_its_priority_keeps_nobody_out_before_it_has_been_asked_for():
@@ -126,5 +126,5 @@ def test_its_priority_keeps_nobody_out_before_it_has_been_asked_for():
 def test_a_start_that_fails_is_not_tried_again_unasked():
     broken = {"b": Traits(load_failure=Failure(cause=Cause.CRASHED, message="it crashed"))}
     assert (
-        len(stays(after_a_request({"b": vllm()}, idle_s=3000, traits=broken), "starting", "b")) == 1
+        len(spans(after_a_request({"b": vllm()}, idle_s=3000, traits=broken), "starting", "b")) == 1
     )

@@ -103,7 +103,7 @@ def test_the_command_takes_named_columns_and_says_what_it_understood(tmp_path, c
     (tmp_path / "h.yaml").write_text("nodes: [{name: n, ram: 64GiB, gpus: [L4]}]")
     command = ["simulate", f"--config={tmp_path}/m.yaml", f"--hardware={tmp_path}/h.yaml"]
     command.append(f"--trace={path}")
-    # Each refusal names the option that mends it.
+    # Each refusal names the option that corrects it.
     for options in (
         ["--column", "input_tokens=chars", "--column", "output_tokens=20"],
         ["--skip-blank"],

@@ -158,7 +158,7 @@ def test_the_command_prints_draws_and_says_by_its_status_whether_any_met(tmp_pat
         ({"machines": [MACHINES[0] | {"nodes": list(range(1, 200))}]}, "796 candidates"),
     ],
 )
-def test_bad_input_is_refused_with_its_mend(options, message):
+def test_bad_input_is_refused_with_its_fix(options, message):
     with pytest.raises(roost.RoostError, match=message):
         size(**{"target": "5s"} | options)
 

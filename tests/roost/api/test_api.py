@@ -14,8 +14,7 @@ import pytest
 import roost
 from placement.config.catalogue import Catalogue
 from placement.simulator import Arrival
-from roost.api.live import Status
-from roost.api.replay import replay
+from roost.api.live import Status, replay
 from roost.cli import main
 from tests.serve_apps.observability.cases import HOSTILE, busy_status
 from tests.support.standins import write_standin

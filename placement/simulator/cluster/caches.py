@@ -1,4 +1,4 @@
-"""A node's disk, its page cache, and the conversations that stopped engines have saved."""
+"""The simulated caches: an engine's prompts, a node's page cache, and saved conversations."""
 
 from collections.abc import Callable, Hashable, Mapping
 
@@ -6,15 +6,67 @@ from fit.units import GiB
 from placement.simulator.cluster.clock import Clock
 
 DISK_BYTES_S = 2 * GiB
-"""An ordinary NVMe drive, for hardware that states no other."""
+"""An ordinary NVMe drive, for hardware whose file gives no `disk`."""
 SAVE_BYTES_S = 2.4 * GiB
 RESTORE_BYTES_S = 4.5 * GiB
 """Both as measured with llama.cpp on a CPU, to and from RAM."""
 LEAST_SAVED_TOKENS = 128
 
 
+class PromptCache:
+    """Finished conversations, which remain in the KV pool until running requests need the room."""
+
+    def __init__(self, pool_tokens: int, slots: int | None, host_tokens: int = 0) -> None:
+        """With `slots`, as in llama.cpp, each conversation has a slot and is dropped whole.
+
+        Without, as in vLLM, the oldest loses only as much of its end as is needed. `host_tokens`
+        is the room in RAM for conversations that have left the pool.
+        """
+        self.pool_tokens = pool_tokens
+        self._slots = slots
+        self._host_tokens = host_tokens
+        self._tokens: dict[Hashable, int] = {}
+        """By conversation, the least recently used first."""
+        self._total_tokens = 0
+
+    def take(self, cache_key: Hashable, used_tokens: float, prompt_tokens: int) -> int:
+        """Admit a request beside others that use `used_tokens`. Returns its cached tokens."""
+        self._shrink(self.pool_tokens + self._host_tokens - int(used_tokens), self._slots)
+        cached = self._tokens.pop(cache_key, 0)
+        self._total_tokens -= cached
+        room = self.pool_tokens + self._host_tokens - int(used_tokens) - prompt_tokens
+        self._shrink(room, self._slots and self._slots - 1)
+        return cached
+
+    def keep(self, cache_key: Hashable, tokens: int) -> None:
+        self._total_tokens += tokens - self._tokens.pop(cache_key, 0)
+        self._tokens[cache_key] = tokens
+
+    def in_slots(self) -> Mapping[Hashable, int]:
+        """The latest conversations, as many as the slots and the pool hold: what a stop saves."""
+        self._host_tokens = 0
+        self._shrink(self.pool_tokens, self._slots)
+        return self._tokens
+
+    def clear(self) -> None:
+        self._tokens, self._total_tokens = {}, 0
+
+    def _shrink(self, room_tokens: int, slots: int | None) -> None:
+        counted = slots is not None and not self._host_tokens
+        while self._tokens:
+            excess = self._total_tokens - room_tokens
+            if excess <= 0 and not (counted and len(self._tokens) > (slots or 0)):
+                return
+            oldest = next(iter(self._tokens))
+            if slots is None and excess < self._tokens[oldest]:
+                self._tokens[oldest] -= excess
+                self._total_tokens -= excess
+            else:
+                self._total_tokens -= self._tokens.pop(oldest)
+
+
 class PageCache:
-    """Files stay in RAM that nothing else uses, and the least recently read leaves first.
+    """Files that are cached in free RAM. The least recently read is dropped first.
 
     The disk reads one file at a time.
     """
@@ -39,13 +91,13 @@ class PageCache:
         return max(0.0, self._read_by.get(file, now) - now)
 
     def put(self, file: Hashable, size_bytes: int) -> None:
-        """Its bytes are in RAM without a read, as when it was written or is no longer in use."""
+        """Cache a file without a read: it was just written, or an engine has unmapped it."""
         self.remove(file)
         self._cached[file] = size_bytes
         self.shrink()
 
     def remove(self, file: Hashable) -> None:
-        """It is deleted, or an engine that computes from it now holds its RAM."""
+        """Stop counting a file: it was deleted, or its RAM is now charged to a CPU engine."""
         self._cached.pop(file, None)
 
     def shrink(self) -> None:
@@ -60,7 +112,7 @@ class PageCache:
 
 
 class SavedConversations:
-    """Each model's are one file in the page cache, so they move to the disk when RAM is wanted."""
+    """Stopped engines' conversations. Each model has one file, subject to the page cache."""
 
     def __init__(self, pages: PageCache) -> None:
         self._pages = pages
@@ -70,8 +122,10 @@ class SavedConversations:
     def save(
         self, model: str, tokens: Mapping[Hashable, int], token_bytes: int, budget_bytes: int
     ) -> float:
-        """Returns the seconds that it takes."""
-        kept = {topic: count for topic, count in tokens.items() if count >= LEAST_SAVED_TOKENS}
+        """Returns the seconds that saving takes. Older files are deleted to keep the budget."""
+        kept = {
+            cache_key: count for cache_key, count in tokens.items() if count >= LEAST_SAVED_TOKENS
+        }
         size_bytes = sum(kept.values()) * token_bytes
         if not 0 < size_bytes <= budget_bytes:
             return 0.0

@@ -129,7 +129,7 @@ def _launch(args: argparse.Namespace, sizer: Sizer) -> Launch:
 
 def _tuned_for_this_cpu(sizer: Sizer, launch: Launch) -> Launch:
     """Adds the repacking and batch size that `roost serve` would choose on this machine's CPU."""
-    from roost.api.planning import this_machine
+    from roost.planning import this_machine
 
     (node,) = this_machine(Catalogue(models={})).nodes
     lean = sizer.with_extras(launch)

@@ -24,13 +24,13 @@ from placement.simulator.traces.trace import TraceLike, load_trace
 
 MAX_NODES = 1000
 
-Config = Catalogue | Mapping[str, Any] | Path | str
-Machines = Hardware | Snapshot | Mapping[str, Any] | Path | str
+ConfigLike = Catalogue | Mapping[str, Any] | Path | str
+HardwareLike = Hardware | Snapshot | Mapping[str, Any] | Path | str
 
 
 def simulate(
-    config: Config,
-    hardware: Machines,
+    config: ConfigLike,
+    hardware: HardwareLike,
     trace: TraceLike,
     *,
     policy: str = "roost",
@@ -74,7 +74,7 @@ def label_of(given: object, otherwise: str) -> str:
     return str(given) if isinstance(given, Path | str) else otherwise
 
 
-def setting_of(config: Config, hardware: Machines) -> Setting:
+def setting_of(config: ConfigLike, hardware: HardwareLike) -> Setting:
     # Hypothetical hardware counts as a trusted network, so models may be split across its nodes.
     catalogue = with_policy(load_record(config, Catalogue), trusted_network="127.0.0.0/8")
     where = label_of(config, "config")

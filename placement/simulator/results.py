@@ -10,8 +10,8 @@ from fit import speed
 from fit.engines import DESCRIPTIONS, preferred_engines
 from fit.units import GiB, Transfer
 from placement.scheduler.commands import Decision
-from placement.simulator.cluster.caches import DISK_BYTES_S
 from placement.simulator.requests import SimulatedRequest
+from placement.simulator.setting import DISK_BYTES_S
 
 TIMED_OUT = "queue_timeout"
 

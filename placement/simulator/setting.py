@@ -6,10 +6,14 @@ from typing import Self
 
 from fit.plan import Placement
 from fit.snapshot import NodeView
+from fit.units import GiB
 from placement.config.catalogue import Catalogue
 from placement.models.store.records import Inspection
 from placement.protocol.failures import Failure
 from placement.scheduler.tuning import Tuning
+
+DISK_BYTES_S = 2 * GiB
+"""An ordinary NVMe drive, for hardware whose file gives no `disk`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -13,9 +13,8 @@ from math import inf
 
 from fit.cards import card_of
 from fit.snapshot import Capabilities, NodeView, Pool
-from placement.simulator.cluster.caches import DISK_BYTES_S
 from placement.simulator.requests import Arrival
-from placement.simulator.setting import Setting
+from placement.simulator.setting import DISK_BYTES_S, Setting
 from placement.sizing.candidates import HardwareCandidate
 from placement.sizing.runs import LatencyTarget, SizingJob, SizingRun
 from placement.sizing.traffic import sample

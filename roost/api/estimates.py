@@ -1,4 +1,4 @@
-"""`roost estimate`, for Python."""
+"""`roost.estimate`, and its result as an object that draws itself in Jupyter."""
 
 import argparse
 import os

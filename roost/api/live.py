@@ -161,7 +161,7 @@ def replay(client: Client, trace: Sequence[Arrival]) -> None:
 
 
 class _Quoting(yaml.SafeDumper):
-    """Quotes every string. PyYAML would leave `09` bare, and Roost would read it back as a number."""
+    """Quotes every string. PyYAML would leave `09` bare, which Roost would read as a number."""
 
 
 _Quoting.add_representer(
@@ -182,7 +182,7 @@ class OwnCluster(Cluster):
         # Keys are not sorted, because their order in a JSON schema affects a profile's digest.
         content = catalogue.model_dump(mode="json", exclude_defaults=True)
         file.write_text(yaml.dump(content, Dumper=_Quoting, sort_keys=False))
-        command = [sys.executable, "-m", "roost.api.exit_with_parent", str(file), f"--port={port}"]
+        command = [sys.executable, "-m", "roost.exit_with_parent", str(file), f"--port={port}"]
         with log.open("wb") as output:
             # In a session of its own, so that interrupting a cell does not stop it.
             self._process = subprocess.Popen(

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import fit
 from fit import speed
+from fit.explain import place
 from fit.units import format_duration, format_size
-from roost.api import html, planning
-from roost.api.snapshots import Config, Machines, as_hardware
-from roost.cli.plan_text import place
+from roost import planning
+from roost.api import html
+from roost.api.snapshots import Config, HardwareLike, as_hardware
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -141,7 +142,7 @@ class Refusal(_Answer):
         )
 
 
-def plan(model: str, config: Config, hardware: Machines) -> Plan | Refusal:
+def plan(model: str, config: Config, hardware: HardwareLike) -> Plan | Refusal:
     """Where a model would go and what would move, or why not. Changes nothing."""
     planned = planning.plan(model, config, as_hardware(hardware))
     if isinstance(planned.outcome, fit.Refusal):

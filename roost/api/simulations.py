@@ -13,7 +13,7 @@ from placement.config.yaml_file import load_record
 from placement.simulator import Outcome, Result, Stay, Traits
 from placement.simulator.traces.trace import Trace, TraceLike, load_trace
 from roost.api import html
-from roost.api.snapshots import Config, Machines, as_hardware
+from roost.api.snapshots import Config, HardwareLike, as_hardware
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -102,7 +102,7 @@ def read_trace(
 
 def simulate(
     config: Config,
-    hardware: Machines,
+    hardware: HardwareLike,
     trace: TraceLike,
     *,
     policy: str = "roost",

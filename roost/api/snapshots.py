@@ -54,9 +54,9 @@ class Snapshot:
 
 Config = Mapping[str, Any] | Path | str
 """A `models.yaml`, or what one would hold."""
-Machines = Snapshot | Mapping[str, Any] | Path | str
+HardwareLike = Snapshot | Mapping[str, Any] | Path | str
 """A hardware file, what one would hold, or a snapshot."""
 
 
-def as_hardware(given: Machines) -> fit.Snapshot | Mapping[str, Any] | Path | str:
+def as_hardware(given: HardwareLike) -> fit.Snapshot | Mapping[str, Any] | Path | str:
     return fit.Snapshot(nodes=given.nodes) if isinstance(given, Snapshot) else given

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
+from fit.explain import place
 from fit.units import format_duration, format_size
 
 Json = Mapping[str, Any]
@@ -88,16 +89,6 @@ def _bar(label: str, pool: Json, shares: Sequence[Json], marks: Mapping[str, str
         so_far += size
         bar += mark * (round(BAR_WIDTH * so_far / whole) - len(bar))
     return f"  {label:<6} [{bar}] {format_size(used)} in models, {format_size(room)} room"
-
-
-def place(devices: Sequence[Json]) -> str:
-    """Names devices by node, as in "a GPU 0 + RAM; b GPU 1"."""
-    by_node: dict[str, list[str]] = {}
-    for device in devices:
-        by_node.setdefault(device["node"], []).append(
-            "RAM" if device["gpu"] is None else f"GPU {device['gpu']}"
-        )
-    return "; ".join(f"{node} {' + '.join(pools)}" for node, pools in by_node.items())
 
 
 def _cost(plan: Json) -> Iterator[str]:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Hashable, Mapping
 from fit.units import GiB
 from placement.simulator.cluster.clock import Clock
 
-DISK_BYTES_S = 2 * GiB
-"""An ordinary NVMe drive, for hardware whose file gives no `disk`."""
 SAVE_BYTES_S = 2.4 * GiB
 RESTORE_BYTES_S = 4.5 * GiB
 """Both as measured with llama.cpp on a CPU, to and from RAM."""

@@ -14,7 +14,7 @@ from placement.protocol import orders
 from placement.protocol.failures import Cause, Failure
 from placement.scheduler.events import ModelInspected, NodeReported
 from placement.scheduler.model import revision_of
-from placement.simulator.cluster.caches import DISK_BYTES_S, PageCache, SavedConversations
+from placement.simulator.cluster.caches import PageCache, SavedConversations
 from placement.simulator.cluster.compute import Batch
 from placement.simulator.cluster.engine import Process, prompt_cache_of
 from placement.simulator.cluster.environment import Environment
@@ -22,6 +22,7 @@ from placement.simulator.cluster.gateway import SimulatedGateway, TellController
 from placement.simulator.cluster.traffic import SimulatedTraffic
 from placement.simulator.requests import SimulatedRequest
 from placement.simulator.results import Stay
+from placement.simulator.setting import DISK_BYTES_S
 
 EXIT_S = 0.01
 RELEASE_S = 0.05

@@ -52,7 +52,7 @@ def _from_the_cluster(args: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def _from_files(name: str, config: Path, hardware: Path | None) -> dict[str, Any]:
-    from roost.api.planning import plan
+    from roost.planning import plan
 
     planned_on = f"the hardware in {hardware}" if hardware else "this machine"
     return {**plan(name, config, hardware).json, "planned_on": planned_on}

@@ -62,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
     """Exits with 1 if no candidate meets the target."""
     from placement.config.catalogue import Catalogue
     from placement.config.yaml_file import load_record
-    from roost.api.planning import this_machine
     from roost.api.sizing import size
+    from roost.planning import this_machine
 
     if args.trace and (args.requests or args.tokens):
         raise InputError("--requests and --tokens go with --rate; a trace has its own")

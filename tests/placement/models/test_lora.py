@@ -11,8 +11,8 @@ from placement.config.catalogue import Catalogue, ModelSpec, load_catalogue
 from placement.config.yaml_file import load_record
 from placement.errors import InputError, ModelError
 from placement.models.store import fetch, inspect
-from roost.api.planning import this_machine
 from roost.doctor.models import check_models
+from roost.planning import this_machine
 from serve_apps.engines.lora import VARIANT
 from serve_apps.gateway.profiles import ProfileUse
 from tests.support.checkpoints import write_checkpoint

@@ -6,7 +6,7 @@ from fit.launch import Engine
 from fit.units import GiB
 from placement.hardware.named_models import named_shapes
 from placement.simulator import Traits
-from placement.simulator.cluster.caches import DISK_BYTES_S
+from placement.simulator.setting import DISK_BYTES_S
 from tests.support.hypothetical import (
     ask,
     errors,

@@ -1,4 +1,7 @@
-"""`roost serve` that stops when its standard input closes, as it does when a kernel is killed."""
+"""Runs `roost serve` until standard input closes, which it does even if the parent is killed.
+
+`roost.start` runs this module, so that a dead notebook kernel leaves no Roost behind.
+"""
 
 import os
 import signal

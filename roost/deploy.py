@@ -31,8 +31,9 @@ class Arguments(BaseModel):
 
 
 def application(args: Arguments) -> serve.Application:
-    """Serve may build on any node, but the file and the keys are the head's."""
-    on_head = ray.remote(num_cpus=0, resources={HEAD: 0.001})(_run)
+    """Serve may call this on any node, so a task on the head reads the file and the keys."""
+    # With max_calls=1 the worker exits, so a later deployment cannot reuse its old code.
+    on_head = ray.remote(num_cpus=0, max_calls=1, resources={HEAD: 0.001})(_run)
     return cluster_application(ray.get(on_head.remote(args)))
 
 

@@ -21,7 +21,7 @@ PARTS = {
     "gcs": "/gcs/gcs_server",
     "Serve's controller": "ray::ServeController",
     "Ray's agent": "RuntimeEnvAgent",
-    "the idle agent": "roost-idle",
+    "the dashboard's agent": "DashboardAgent",
     "roost serve": None,
     "the guards": "roost-guard",
     "the sweepers": "roost-sweeper",

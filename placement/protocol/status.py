@@ -117,3 +117,5 @@ class ClusterStatus(TypedDict):
     decisions: list[RecentDecision]
     """Newest first."""
     lost_nodes: list[LostNode]
+    protocol: int
+    """The `PROTOCOL` of the running release. Releases before the first such number omit it."""

@@ -5,6 +5,7 @@ from functools import partial
 
 from fit.room import room_bytes
 from fit.snapshot import Pool
+from placement.protocol.pickling import PROTOCOL
 from placement.protocol.reports import InstanceReport
 from placement.protocol.status import (
     ClusterStatus,
@@ -50,6 +51,7 @@ def status(cluster: SchedulerState, now: float, lost: Iterable[LostNode] = ()) -
             {"age_s": now - decision.at, "model": decision.model, "message": decision.message}
             for decision in reversed(cluster.decisions)
         ],
+        "protocol": PROTOCOL,
         "lost_nodes": list(lost),
     }
 

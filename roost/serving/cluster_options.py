@@ -28,11 +28,11 @@ class ClusterOptions:
         return sha256(ascii(chosen).encode()).hexdigest()
 
     def run(self, catalogue: Catalogue, listener: Listener, file: Path | None) -> RunSettings:
-        """Call on a node of the cluster. It may write a key there, for that node's gateway."""
-        from serve_apps.ray.fleet import this_member
+        """The settings of a new run. Call it on a node: it may write that node's admin key."""
+        from serve_apps.ray.fleet import this_node
 
         handle_key = secrets.token_urlsafe(32)
-        accepted = replace(listener, port=this_member().port(listener.port)).keys()
+        accepted = replace(listener, port=this_node().port(listener.port)).keys()
         settings = NodeSettings(
             host=listener.host,
             port=listener.port,

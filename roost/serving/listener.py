@@ -1,4 +1,4 @@
-"""Where Roost listens, and the keys that this takes."""
+"""The host and port that Roost listens on, and the keys that it requires there."""
 
 import socket
 from dataclasses import dataclass, replace
@@ -22,11 +22,11 @@ class Listener:
         return local_url(self.host, self.port)
 
     def client(self) -> Client:
-        """For the machine that listens, which a proxy may not be able to reach."""
+        """A client on the same machine. It ignores HTTP proxies, which may not reach this host."""
         return Client(self.url, direct=True)
 
     def on_free_port(self) -> "Listener":
-        """With a number for port 0. Raises if it cannot listen."""
+        """Checks that the port is free, and replaces port 0 with a real one."""
         host, port = self.host, self.port
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -59,11 +59,6 @@ class Listener:
             admin_operates=admin is not None,
             named={} if _has_named_keys() else None,  # The controller gives the list.
         )
-
-
-def addresses(url: str, more: str = "") -> str:
-    """What is printed once Roost serves. Scripts read the first line."""
-    return f"Roost is serving at {url}/v1{more}\nIts dashboard is at {url}/"
 
 
 def _has_named_keys() -> bool:

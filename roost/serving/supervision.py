@@ -1,4 +1,4 @@
-"""The main thread of `roost serve`. It never calls Ray, so nothing keeps it from a stop."""
+"""The main thread of `roost serve`. It never calls Ray, so a hung Ray cannot block a stop."""
 
 import os
 import signal
@@ -18,9 +18,9 @@ from serve_apps.ray.embedded import EmbeddedRay
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 CHECK_S = 1.0
 ORDERLY_S = 7.0
-"""What a stop gets before it is forced."""
+"""How long an orderly stop may take before everything is killed."""
 PROBE_S, FAILED_PROBES = 5.0, 36
-"""The last resort, so it is slow enough for a runner's start on a crowded machine."""
+"""Roost exits after this many failed probes in a row. A busy machine can start a runner sooner."""
 
 
 def say(line: str) -> None:
@@ -30,7 +30,7 @@ def say(line: str) -> None:
 
 class Supervisor:
     def __init__(self, ray: EmbeddedRay | None = None) -> None:
-        """Make it after Ray's start, which installs signal handlers. `nohup` keeps its meaning."""
+        """Create it after Ray has set its signal handlers. An ignored SIGHUP stays ignored."""
         self.stop = threading.Event()
         self._ray = ray
         self._endings: SimpleQueue[BaseException | None] = SimpleQueue()
@@ -39,7 +39,7 @@ class Supervisor:
                 signal.signal(number, lambda *_: self._endings.put(None))
 
     def run(self, work: Callable[[], None]) -> NoReturn:
-        """Until `work` ends, a signal comes or Ray is lost. `work` tidies up once `stop` is set."""
+        """Runs `work` until it ends, a signal comes or Ray dies. `work` must watch `stop`."""
         worker = self._spawn(work)
         error = self._await_ending()
         self.stop.set()
@@ -54,10 +54,10 @@ class Supervisor:
             error = RoostError("Ray does not answer, so Roost may still run on the cluster")
         elif not error and not self._endings.empty():
             error = self._endings.get()
-        _leave(error)
+        _exit(error)
 
-    def insist_on(self, client: Client) -> None:
-        """Give up if the gateway or the controller stays away, whatever the cause."""
+    def probe(self, client: Client) -> None:
+        """From now on, stops Roost if the gateway or the controller stays unavailable."""
         self._spawn(lambda: self._probe(client))
 
     def _spawn(self, work: Callable[[], None]) -> threading.Thread:
@@ -88,15 +88,15 @@ class Supervisor:
         failures = 0
         while not self.stop.wait(PROBE_S):
             trouble = client.trouble()
-            # A new start would not mend a driver that hides free memory.
+            # A restart would not fix a driver that cannot report free memory.
             lasting = isinstance(trouble, Refused) and trouble.error["code"] != "does_not_fit"
             failures = failures + 1 if lasting or isinstance(trouble, NotRunning) else 0
             if failures >= FAILED_PROBES:
                 raise RoostError(f"it has not recovered, and has stopped. {trouble}")
 
 
-def _leave(error: BaseException | None) -> NoReturn:
-    """At once, because Ray's exit handlers wait a minute for processes that are gone."""
+def _exit(error: BaseException | None) -> NoReturn:
+    """Exits without running Ray's exit handlers, which wait a minute for dead processes."""
     with suppress(OSError):
         if isinstance(error, RoostError | OSError):
             print(f"roost: {error}", file=sys.stderr, flush=True)

@@ -1,1 +1,1 @@
-"""The hop from one node's gateway to another node's runner: plain HTTP, behind a secret."""
+"""How a gateway sends a request to another node's runner: plain HTTP, with a shared secret."""

@@ -1,4 +1,4 @@
-"""The gateway's end of the hop: passes each request to the runner of its route's node."""
+"""The peer client: sends each request to the runner of its route's node, local or remote."""
 
 import asyncio
 import socket
@@ -17,7 +17,7 @@ from serve_apps.peers import wire
 CONNECT_S = 3.0
 KEEP_ALIVE_S = 60.0
 LOAD_FRESH_S = 2.0
-"""How long a runner's word on its load is believed. A replica that is avoided sends no news."""
+"""How long a reported load is trusted. Loads come with replies, so an avoided one goes stale."""
 
 
 class PeerClient:
@@ -28,19 +28,19 @@ class PeerClient:
         secret: str,
         addresses: dict[str, Address],
         own_load: Counter[str],
-        visitors: Counter[str],
+        remote_load: Counter[str],
     ) -> None:
-        """By instance, `own_load` counts this gateway's requests and `visitors` others' here."""
+        """By instance, `own_load` counts this gateway's requests, and `remote_load` others'."""
         self._node = node
         self._local = local
         self._own_load = own_load
-        self._visitors = visitors
+        self._remote_load = remote_load
         self._addresses = addresses
-        self._hops: set[Hop] = set()
-        self._heard: dict[str, tuple[int, float]] = {}
+        self._requests: set[PeerRequest] = set()
+        self._reported_load: dict[str, tuple[int, float]] = {}
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=0, keepalive_timeout=KEEP_ALIVE_S, socket_factory=_watched_socket
+                limit=0, keepalive_timeout=KEEP_ALIVE_S, socket_factory=_keep_alive_socket
             ),
             headers={"Authorization": f"Bearer {secret}"},
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_S),
@@ -56,15 +56,15 @@ class PeerClient:
             self._addresses[peer.node] = peer.address
             return
         self._addresses.pop(peer.node, None)
-        for hop in self._hops:
-            if hop.node == peer.node:
-                hop.cut()
+        for request in self._requests:
+            if request.node == peer.node:
+                request.cut()
 
     def others_load(self, route: Route) -> int:
         """The requests that other gateways have at an instance, as far as this one knows."""
         if route.node == self._node:
-            return self._visitors[route.instance]
-        load, at = self._heard.get(route.instance, (0, 0.0))
+            return self._remote_load[route.instance]
+        load, at = self._reported_load.get(route.instance, (0, 0.0))
         return load if time.monotonic() - at < LOAD_FRESH_S else 0
 
     async def open(self, route: Route, call: Call) -> Reply:
@@ -80,26 +80,28 @@ class PeerClient:
             wire.KEY: quote(call.key),
         }
         posting = self._session.post(url, data=call.body, headers=headers, allow_redirects=False)
-        hop = Hop(route.node, call.model, asyncio.ensure_future(posting), self._hops.discard)
-        self._hops.add(hop)
+        request = PeerRequest(
+            route.node, call.model, asyncio.ensure_future(posting), self._requests.discard
+        )
+        self._requests.add(request)
         try:
-            load = await hop.start(call.waits)
+            load = await request.start(call.waits)
         except BaseException:
-            hop.close()
+            request.close()
             raise
-        self._hear(route.instance, load - self._own_load[route.instance])
-        return hop
+        self._record_load(route.instance, load - self._own_load[route.instance])
+        return request
 
-    def _hear(self, instance: str, load: int) -> None:
+    def _record_load(self, instance: str, load: int) -> None:
         now = time.monotonic()
-        if instance not in self._heard:
-            self._heard = {
-                id: was for id, was in self._heard.items() if now - was[1] < LOAD_FRESH_S
+        if instance not in self._reported_load:
+            self._reported_load = {
+                id: was for id, was in self._reported_load.items() if now - was[1] < LOAD_FRESH_S
             }
-        self._heard[instance] = (max(load, 0), now)
+        self._reported_load[instance] = (max(load, 0), now)
 
 
-class Hop:
+class PeerRequest:
     """One request at another node's runner."""
 
     streamed = False
@@ -110,7 +112,7 @@ class Hop:
         node: str,
         model: str,
         posting: asyncio.Future[aiohttp.ClientResponse],
-        closed: Callable[["Hop"], None],
+        closed: Callable[["PeerRequest"], None],
     ) -> None:
         self.node = node
         self._model = model
@@ -158,7 +160,7 @@ class Hop:
         return message
 
     def cut(self) -> None:
-        """Its node is lost, so whoever waits for it is to get an error."""
+        """Fails the request with `node_lost`. Call it when its node is lost."""
         if not self._posting.cancel() and (response := self._posted()):
             response.close()
 
@@ -176,10 +178,10 @@ class Hop:
         return Broken("node_lost", message, {"node": self.node}, retry_after_s=1.0)
 
 
-def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+def _keep_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     family, kind, protocol, _, _ = address
     connection = socket.socket(family, kind, protocol)
     wire.keep_alive(connection)
-    # Keep-alives are not sent while a request is unacknowledged.
+    # The kernel sends no keep-alives while data is unacknowledged, so that needs its own timeout.
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, wire.SILENCE_S * 1000)
     return connection

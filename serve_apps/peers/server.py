@@ -1,4 +1,4 @@
-"""The runner's end of the hop: takes other gateways' requests into this node's admission."""
+"""The peer server: accepts other gateways' requests, and passes them to this node's runner."""
 
 import hmac
 import socket
@@ -30,14 +30,14 @@ class PeerServer:
         own_load: Counter[str],
     ) -> None:
         """`own_load` counts the requests of this node's gateway, which do not pass here."""
-        self.visitors: Counter[str] = Counter()
+        self.remote_load: Counter[str] = Counter()
         """Other gateways' requests, by instance."""
         self._credential = f"Bearer {secret}".encode()
         self._runner = runner
         self._route_to = route_to
         self._catalogue = catalogue
         self._own_load = own_load
-        # A gateway may have added to a body of the largest size.
+        # The limit is doubled because the sending gateway may have added fields to the body.
         self._bodies = Bodies(catalogue, 2 * MAX_BODY_BYTES)
 
     async def open(self, listener: socket.socket) -> None:
@@ -58,7 +58,7 @@ class PeerServer:
             return web.Response(status=404)
         instance = request.headers[wire.INSTANCE]
         key, waits = unquote(request.headers.get(wire.KEY, "")), Waits()
-        self.visitors[instance] += 1
+        self.remote_load[instance] += 1
         try:
             async with self._bodies.read(request, key) as body:
                 if (route := self._route_to(instance)) is None:
@@ -68,7 +68,7 @@ class PeerServer:
                     request.path, model, body, decode_request(request.path, body), key, waits
                 )
                 if spec := self._catalogue().models.get(model):
-                    # The gateway's node may have no copy of the model's vocabulary.
+                    # Checked again here, as the gateway's node may lack the model's vocabulary.
                     await refuse_too_long(call, spec, route.placement.launch.context)
                 reply = await self._runner.open(route, call)
                 try:
@@ -76,28 +76,28 @@ class PeerServer:
                 finally:
                     reply.close()
         except (Missed, ApiError) as error:
-            return web.Response(body=wire.encode_fault(error), headers=_told(waits))
+            return web.Response(body=wire.encode_fault(error), headers=_queued_header(waits))
         except Exception as error:
             return web.Response(body=wire.encode_fault(internal_error(error)))
         finally:
-            self.visitors[instance] -= 1
-            if not self.visitors[instance]:
-                del self.visitors[instance]
+            self.remote_load[instance] -= 1
+            if not self.remote_load[instance]:
+                del self.remote_load[instance]
 
     async def _answer(
         self, request: web.BaseRequest, instance: str, reply: Reply, waits: Waits
     ) -> web.StreamResponse:
         head = await read_head(reply)
-        load = self.visitors[instance] + self._own_load[instance]
-        headers = {wire.LOAD: str(load), **_told(waits)}
+        load = self.remote_load[instance] + self._own_load[instance]
+        headers = {wire.LOAD: str(load), **_queued_header(waits)}
         if not reply.streamed:
             return web.Response(body=head, headers=headers | {"Content-Type": reply.content_type})
         response = web.StreamResponse(headers={**headers, "Content-Type": wire.STREAM})
-        # As long as a gateway gives a client that does not read, and then some.
+        # A little longer than the gateway waits for a client that has stopped reading.
         write_timeout_s = self._catalogue().policy.stall_timeout * 0.6
         await relay(request, response, head, reply.read, wire.encode_fault, write_timeout_s)
         return response
 
 
-def _told(waits: Waits) -> dict[str, str]:
+def _queued_header(waits: Waits) -> dict[str, str]:
     return {wire.QUEUED: f"{waits.queued_s:.4f}"}

@@ -1,8 +1,8 @@
-"""What both ends of the hop agree on.
+"""The format that the peer client and the peer server share.
 
-A request is the client's own, with its instance, model and key's name in headers. The answer is the
-engine's bytes, a stream's in HTTP chunks of whole events. A failure is the last chunk, or stands
-alone: `FAULT` and then JSON.
+A request has the client's body, with the instance, the model and the key's name in headers. The
+reply has the engine's bytes; in a stream, each HTTP chunk holds whole events. A failure is `FAULT`
+followed by JSON, as the whole body or as the last chunk.
 """
 
 import socket

@@ -1,4 +1,4 @@
-"""A node's line to the controller. It outlives the controller, and calls again until answered."""
+"""A node's connection to the controller. It attaches again whenever the controller restarts."""
 
 import asyncio
 import logging
@@ -25,13 +25,13 @@ class ControllerClient:
         self._controller = controller
         self._tasks = tasks
         self._session: int | None = None
-        self._outbox: list[ToController] = []
+        self._unsent: list[ToController] = []
         self._flushing: asyncio.Task[object] | None = None
         self._polling: asyncio.Timeout | None = None
         self._heard_at = time.monotonic()
 
     def silent_s(self) -> float:
-        """Since the controller last took a letter."""
+        """The time since the controller last accepted a message."""
         return time.monotonic() - self._heard_at
 
     async def attach(self) -> VersionedCatalogue:
@@ -41,20 +41,20 @@ class ControllerClient:
             except RayError:
                 await asyncio.sleep(RETRY_S)
             else:
-                self._session, edition = cast(tuple[int, VersionedCatalogue], attached)
+                self._session, versioned = cast(tuple[int, VersionedCatalogue], attached)
                 self._heard_at = time.monotonic()
-                return edition
+                return versioned
 
-    def send(self, letter: ToController) -> None:
-        """Letters of one turn of the loop go together. While detached they are dropped."""
-        if not self._outbox:
+    def send(self, message: ToController) -> None:
+        """Messages are batched per iteration of the event loop, and dropped while detached."""
+        if not self._unsent:
             self._flushing = self._tasks.spawn(self._flush())
-        elif isinstance(letter, NodeReported) and isinstance(self._outbox[-1], NodeReported):
-            self._outbox.pop()
-        self._outbox.append(letter)
+        elif isinstance(message, NodeReported) and isinstance(self._unsent[-1], NodeReported):
+            self._unsent.pop()
+        self._unsent.append(message)
 
     async def sent(self) -> None:
-        """Return once the controller has every letter so far, or is known to be gone."""
+        """Return once the controller has every message so far, or is known to be gone."""
         if self._flushing:
             await asyncio.wait([self._flushing])
 
@@ -65,10 +65,10 @@ class ControllerClient:
         unanswered: Callable[[], None],
         idle_s: Callable[[], float],
     ) -> None:
-        """`reattached` must send again whatever a new controller needs to know.
+        """Passes the controller's messages to `deliver`, until cancelled.
 
-        `unanswered` is called each `SILENCE_S` for which there is no controller.
-        Once this has ended letters are dropped, and another run attaches afresh.
+        `reattached` must resend whatever a new controller needs to know. `unanswered` is called
+        every `SILENCE_S` while there is no controller.
         """
         try:
             while True:
@@ -80,35 +80,35 @@ class ControllerClient:
                         unanswered()
                         continue
                     await reattached()
-                for letter in await self._receive(idle_s()):
-                    deliver(letter)
+                for message in await self._receive(idle_s()):
+                    deliver(message)
         finally:
             self._session = None
 
     async def _receive(self, idle_s: float) -> list[ToNode]:
-        letters: list[ToNode] | None = None
+        messages: list[ToNode] | None = None
         try:
             async with asyncio.timeout(SILENCE_S) as self._polling:
-                letters = await self._controller.receive.remote(self._node, self._session, idle_s)
+                messages = await self._controller.receive.remote(self._node, self._session, idle_s)
         except (RayError, TimeoutError):
             pass
         finally:
             self._polling = None
-        if letters is None:
+        if messages is None:
             logger.warning("The controller went away; attaching again.")
             self._session = None
-        return letters or []
+        return messages or []
 
     async def _flush(self) -> None:
-        letters, self._outbox, session = self._outbox, [], self._session
+        messages, self._unsent, session = self._unsent, [], self._session
         if session is None:
             return
         try:
-            await self._controller.send.remote(self._node, session, letters)
+            await self._controller.send.remote(self._node, session, messages)
             self._heard_at = time.monotonic()
         except RayTaskError:
             raise
         except RayError:
-            # A waiter may be lost with them, so begin afresh.
+            # The lost batch may have held a waiter. End the poll, so that `run` attaches again.
             if self._session == session and self._polling and not self._polling.expired():
                 self._polling.reschedule(0)

@@ -1,17 +1,13 @@
-"""A private, trimmed Ray for one machine: on loopback, behind a token, silent to the outside."""
+"""The private Ray that `roost serve` starts on one machine: loopback only, with a token."""
 
 import logging
 import os
 import secrets
 import shutil
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import psutil
 
@@ -48,9 +44,9 @@ EMBEDDED_ENVIRONMENT = {
 ONE_MACHINE_ENVIRONMENT = {
     # Ray counts cards, so it would hide all but one MIG instance of each from the runner.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-    # The stand-in for the dashboard's agent ends when this pipe does.
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
-    # There is no autoscaler, no queue of tasks, and no object to pull, spill or collect.
+    # At its default of 0.1 s, Serve's control loop is the largest part of the idle CPU load.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    # These loops can run rarely: there is no autoscaling, no queue of tasks and no stored object.
     "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
     "RAY_report_worker_backlog_interval_ms": "60000",
     "RAY_io_context_monitor_probe_interval_ms": "10000",
@@ -59,40 +55,32 @@ ONE_MACHINE_ENVIRONMENT = {
     "RAY_object_manager_timer_freq_ms": "2000",
     "RAY_kill_idle_workers_interval_ms": "2000",
 }
-UNSTARTED = ("start_api_server", "start_monitor", "start_log_monitor")
-"""Head processes that one machine does not need, and that `ray.init` has no switch for.
-
-The API server probes the cloud metadata services even with usage statistics off.
-"""
-AGENT = ("agent/main.py", "RuntimeEnvAgent")
-"""The command of Ray's one remaining agent, and the title that it takes later."""
-DASHBOARD_AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
+AGENTS = ("agent.py", "agent/main.py", "DashboardAgent", "RuntimeEnvAgent")
+"""The commands of Ray's two agents, and the process titles that they take later."""
 WORKERS = 3
-"""Ray starts one ahead for each CPU: for Serve's controller, for Roost's, and for the runner."""
+"""Ray prestarts a worker for each CPU. These become Serve's controller, Roost's and the runner."""
 KEPT_SESSIONS = 5
-BUSY_ROUND_S, IDLE_ROUND_S = 0.1, 1.5
-"""Serve's control loop: a runner's start or stop takes three rounds, and each costs CPU."""
 
 
 @dataclass(frozen=True, slots=True)
 class EmbeddedRay:
     processes: RayProcesses
     logs: Path
-    link: Path
-    """The short way to `logs`, by which Ray finds its sockets."""
+    symlink: Path
+    """A short path to `logs`. Ray keeps its sockets there, and their paths must be short."""
 
     def kill(self) -> None:
         self.processes.kill()
-        shutil.rmtree(self.link.parent, ignore_errors=True)
+        shutil.rmtree(self.symlink.parent, ignore_errors=True)
 
     def fault(self) -> str | None:
-        """What only a new start mends."""
+        """Why Roost must be restarted, if it must. Restores what a cleaner of /tmp removed."""
         if lost := self.processes.lost():
             return f"Ray's {lost} has died"
-        if fault := restore_folder(self.link.parent):
+        if fault := restore_folder(self.symlink.parent):
             return fault
-        with suppress(OSError):  # It is there already, as a rule.
-            self.link.symlink_to(self.logs)
+        with suppress(OSError):  # Normally it still exists.
+            self.symlink.symlink_to(self.logs)
         return None
 
 
@@ -102,23 +90,19 @@ def embedded_ray() -> Iterator[EmbeddedRay]:
     os.environ.update(QUIET_ENVIRONMENT | EMBEDDED_ENVIRONMENT | ONE_MACHINE_ENVIRONMENT)
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     import ray
-    from ray._private import services
-    from ray._private.node import Node
 
-    # Ray opens the folder that it is given to every user, so that lies in a closed one.
+    from serve_apps.ray.internals import without_api_server
+
+    # Ray makes its folder world-writable, so that folder is put inside a private one.
     sessions = roost_home() / "ray" / "runs"
     sessions.mkdir(parents=True, exist_ok=True)
     sessions.parent.chmod(0o700)
-    _prune(sessions.parent)
+    _prune(sessions)
     guard = Guard()
     with socket_folder() as short:
-        (link := short / "r").symlink_to(sessions)
+        (symlink := short / "r").symlink_to(sessions)
         try:
-            with ExitStack() as patches:
-                for method in UNSTARTED:
-                    patches.enter_context(patch.object(Node, method))
-                start = partial(_without_dashboard_agent, services.start_ray_process)
-                patches.enter_context(patch.object(services, "start_ray_process", start))
+            with without_api_server():
                 ray.init(
                     address="local",
                     num_cpus=WORKERS,
@@ -127,48 +111,21 @@ def embedded_ray() -> Iterator[EmbeddedRay]:
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                     _node_ip_address="127.0.0.1",
-                    _temp_dir=str(link),
+                    _temp_dir=str(symlink),
                 )
-            # Ray's agent outlives a killed head by a minute, trying to report its death.
+            # Ray's agents would outlive a killed head by a minute, trying to report its death.
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
-                    if any(part.strip().endswith(AGENT) for part in process.cmdline()[:3]):
+                    if any(part.strip().endswith(AGENTS) for part in process.cmdline()[:3]):
                         guard.watch(process.pid)
-            yield EmbeddedRay(RayProcesses(f"--raylet-name={link}/"), sessions, link)
+            yield EmbeddedRay(RayProcesses(f"--raylet-name={symlink}/"), sessions, symlink)
         finally:
             ray.shutdown()
             guard.close()
 
 
-def pace_serve(round_s: float) -> None:
-    """From its next round on. Serve's own setting is read once, when it starts."""
-    import ray
-
-    def set_pace(_: object) -> None:
-        vars(sys.modules["ray.serve._private.controller"])["CONTROL_LOOP_INTERVAL_S"] = round_s
-
-    with suppress(ValueError):  # Serve never started.
-        controller: Any = ray.get_actor("SERVE_CONTROLLER_ACTOR", "serve")
-        controller.__ray_call__.remote(set_pace)
-
-
-def _without_dashboard_agent(
-    start: Callable[..., Any], command: list[str], kind: str, **options: Any
-) -> Any:
-    """The raylet must have an agent and its ports. It gets a shell that waits for it to end."""
-    from ray._raylet import persist_port  # type: ignore[attr-defined]
-
-    if kind == "raylet":
-        flags = dict(flag.split("=", 1) for flag in command if "=" in flag)
-        for port in DASHBOARD_AGENT_PORTS:
-            persist_port(flags["--session_dir"], flags["--node_id"], port, -1)
-        command = [*command, '--dashboard_agent_command=/bin/sh -c "read -r _" roost-idle']
-    return start(command, kind, **options)
-
-
 def _prune(folder: Path) -> None:
-    """Remove the logs of old runs. A session's name ends in the pid of the run."""
-    sessions = [*folder.glob("session_2*"), *folder.glob("runs/session_2*")]
-    for session in sorted(sessions, key=lambda session: session.name)[:-KEPT_SESSIONS]:
+    """Removes the logs of old runs that have ended. A session's name ends in its run's pid."""
+    for session in sorted(folder.glob("session_2*"))[:-KEPT_SESSIONS]:
         if not Path("/proc", session.name.rpartition("_")[2]).exists():
             shutil.rmtree(session, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Roost on Ray: one controller, and a runner on each node for as long as the node is there."""
+"""Starts and stops Roost's actors: one controller, and a Serve application for each node."""
 
 import contextlib
 import logging
@@ -17,24 +17,21 @@ from placement.errors import InputError
 from placement.protocol.messages import POLL_S
 from placement.storage.home import roost_home, roost_state
 from serve_apps.ray.deployment import node_application
-from serve_apps.ray.embedded import BUSY_ROUND_S, pace_serve
 from serve_apps.ray.node_registry import HEAD, NodeRegistry, RayNode
 from serve_apps.settings import RunSettings
 
 NAMESPACE = "roost"
 LOGGING = {"log_level": "WARNING"}
 CONTROLLER_CALLS = 100_000
-"""Each node keeps a call open, waiting for its mail."""
+"""The controller's limit on concurrent calls. Every node keeps some open."""
 RETRY_S = 30.0
-"""After which a runner that could not start is tried again."""
+"""How long to wait before trying again a runner that could not start."""
 APPLICATION = re.compile(r"roost-(?P<run>[0-9a-f]{6})-(?P<node>[0-9a-f]{12})-(?P<name>.+)")
-"""A runner's name in Serve holds all that is needed to take it over."""
-
-_unanswered: dict[Any, Any] = {}
+"""The name of a runner's application. It holds all that a new `Fleet` needs to adopt it."""
 
 
 def start_serve() -> None:
-    """For the embedded Ray alone, which no other application shares."""
+    """Starts Serve without a proxy. Only for the embedded Ray, which has no other application."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=LOGGING)
 
@@ -43,13 +40,13 @@ def controller_name(run: RunSettings) -> str:
     return f"controller-{run.id}"
 
 
-def live_members() -> list[RayNode]:
+def live_nodes() -> list[RayNode]:
     return [RayNode.of(node) for node in ray.nodes() if node["Alive"]]
 
 
-def this_member() -> RayNode:
+def this_node() -> RayNode:
     id = ray.get_runtime_context().get_node_id()
-    return next(member for member in live_members() if member.id == id)
+    return next(node for node in live_nodes() if node.id == id)
 
 
 def failure_of(status: ApplicationStatusOverview) -> str | None:
@@ -61,32 +58,32 @@ def failure_of(status: ApplicationStatusOverview) -> str | None:
     return str(raised[-1]) if raised else text
 
 
-def news(controller: Any, timeout_s: float) -> list[str]:
-    """The controller's latest decisions.
+class ConsoleReader:
+    """Fetches the lines that the controller has for the console of `roost serve`."""
 
-    A call to it that outlasts `timeout_s` is kept for the next time, since each costs CPU.
-    """
-    asked = _unanswered.pop(controller, None) or controller.console_lines.remote(
-        POLL_S if timeout_s else 0
-    )
-    try:
-        answer: list[str] = ray.get(asked, timeout=timeout_s or POLL_S)
-    except GetTimeoutError:
-        _unanswered[controller] = asked
+    def __init__(self, controller: Any) -> None:
+        self._fetch = controller.console_lines
+        self._call: Any = None
+
+    def read(self, timeout_s: float) -> list[str]:
+        """A call that outlasts `timeout_s` is reused next time, because each new one costs CPU."""
+        call, self._call = self._call or self._fetch.remote(POLL_S if timeout_s else 0), None
+        try:
+            return list(ray.get(call, timeout=timeout_s or POLL_S))
+        except GetTimeoutError:
+            self._call = call
+        except RayError:
+            time.sleep(timeout_s)
         return []
-    except RayError:
-        time.sleep(timeout_s)
-        return []
-    return answer
 
 
 class Fleet:
-    """Compares what Serve runs with Ray's nodes, so a new one takes over from an earlier one."""
+    """Keeps a runner on each node. Its state is what Serve reports, so it can be restarted."""
 
     def __init__(self, run: RunSettings) -> None:
-        self.members: dict[str, RayNode] = {}
+        self.nodes: dict[str, RayNode] = {}
         self._run = run
-        self._roster = NodeRegistry()
+        self._registry = NodeRegistry()
         self._failed_at: dict[str, float] = {}
         self.controller: Any = (
             ray.remote(Controller)
@@ -103,24 +100,25 @@ class Fleet:
             .remote(
                 run.catalogue,
                 roost_home(),
-                len(live_members()),
+                len(live_nodes()),
                 None if run.settings.embedded else roost_state() / "catalogue.json",
             )
         )
 
     def reconcile(
         self,
-        resting: Collection[str] = (),
+        released: Collection[str] = (),
         silent: Collection[str] = (),
         draining: Collection[str] = (),
     ) -> None:
-        """Nodes whose ids are `resting` get no runner, and those that are `draining` no new one.
+        """Deploys and deletes runners' applications to match Ray's live nodes.
 
-        Those named in `silent` no longer report.
+        Nodes whose ids are in `released` get no runner, and those in `draining` get no new one.
+        `silent` names the nodes that have stopped reporting.
         """
         applications = runner_applications()
-        live = live_members()
-        ids = {member.id[-12:]: member.id for member in live}
+        live = live_nodes()
+        ids = {node.id[-12:]: node.id for node in live}
         named = {
             ids[match["node"]]: match["name"]
             for match in applications
@@ -129,13 +127,13 @@ class Fleet:
         deleting = {
             ids.get(m["node"], "") for m, s in applications.items() if s.status == "DELETING"
         }
-        live = [member for member in live if member.id in named or member.id not in draining]
-        live = self._roster.settled(live, named, silent, time.monotonic())
-        self.members = self._roster.update(live, named, silent, deleting)
+        live = [node for node in live if node.id in named or node.id not in draining]
+        live = self._registry.settled(live, named, silent, time.monotonic())
+        self.nodes = self._registry.update(live, named, silent, deleting)
         wanted = {
-            f"roost-{self._run.id}-{member.id[-12:]}-{name}": name
-            for name, member in self.members.items()
-            if member.id not in resting
+            f"roost-{self._run.id}-{node.id[-12:]}-{name}": name
+            for name, node in self.nodes.items()
+            if node.id not in released
         }
         self._failed_at = {a: at for a, at in self._failed_at.items() if a in wanted}
         leaving = set()
@@ -148,12 +146,10 @@ class Fleet:
                 self._fail(application, name, failure)
                 self._remove(application, name, status)
         # A runner that is still leaving a node holds its ports.
-        self._deploy({a: n for a, n in wanted.items() if self.members[n].id[-12:] not in leaving})
+        self._deploy({a: n for a, n in wanted.items() if self.nodes[n].id[-12:] not in leaving})
 
     def close(self) -> None:
         self.controller.save.remote()
-        if self._run.settings.embedded:
-            pace_serve(BUSY_ROUND_S)
         applications = [match[0] for match in runner_applications()]
         for application in applications[1:]:
             serve.delete(application, _blocking=False)
@@ -166,13 +162,13 @@ class Fleet:
         for application, name in wanted.items():
             if time.monotonic() - self._failed_at.get(application, -RETRY_S) < RETRY_S:
                 continue
-            member = self.members[name]
+            node = self.nodes[name]
             try:
-                settings = member.settings(self._run.settings)
+                settings = node.settings(self._run.settings)
             except InputError as error:
                 self._fail(application, name, str(error))
                 continue
-            target = node_application(name, member, self.controller, settings)
+            target = node_application(name, node, self.controller, settings)
             targets.append(serve.RunTarget(target, application, None, LOGGING))
         if targets:
             serve.run_many(targets, wait_for_applications_running=False)
@@ -182,7 +178,7 @@ class Fleet:
     ) -> None:
         if status.status == "DELETING":
             return
-        if name:  # Before a successor of that name can attach.
+        if name:  # The controller must forget it before a new runner of that name attaches.
             with contextlib.suppress(RayError):
                 ray.get(self.controller.forget.remote(name), timeout=5)
         serve.delete(application, _blocking=False)
@@ -199,7 +195,7 @@ def runner_applications() -> dict[re.Match[str], ApplicationStatusOverview]:
 
 
 def runner_failure() -> str | None:
-    """Why the runner of this process's node did not start, if it did not."""
+    """Why the runner on this node failed to start, if it did."""
     here = ray.get_runtime_context().get_node_id()
     ours = (s for match, s in runner_applications().items() if here.endswith(match["node"]))
     return next(filter(None, map(failure_of, ours)), None)

@@ -1,4 +1,4 @@
-"""Ray's nodes as Roost knows them: each with a lasting name, and settings from its labels."""
+"""Gives each Ray node a name that survives its restarts, and reads its `roost/` labels."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -13,11 +13,11 @@ HEAD = "node:__internal_head__"
 """A resource that Ray gives only to the head."""
 EVERY_INTERFACE = ("", "0.0.0.0", "::")
 
-DOUBT_S = 12.0
+SAME_ADDRESS_WAIT_S = 12.0
 """Longer than the controller takes to give up on a node."""
 
-Seat = tuple[str, str]
-"""Where a node's gateway is: its address, and the port if a label gives one."""
+GatewayAddress = tuple[str, str]
+"""A node's IP address and its `roost/port` label, if any. A restart changes neither."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,32 +40,26 @@ class RayNode:
         )
 
     @property
-    def seat(self) -> Seat:
+    def address(self) -> GatewayAddress:
         return self.ip, self.labels.get("roost/port", "")
 
-    @property
-    def gpu_limit(self) -> int | None:
-        """Raises `InputError`."""
-        text = self.labels.get("roost/gpus")
-        if text is not None and not text.isdecimal():
-            raise InputError(f"its label roost/gpus: {text!r} is not a number of GPUs")
-        return None if text is None else int(text)
-
     def settings(self, common: NodeSettings) -> NodeSettings:
-        """Raises `InputError`."""
-        ram = self.labels.get("roost/ram")
+        """`common`, with this node's labels applied. Raises `InputError` for a bad label."""
+        ram, gpus = self.labels.get("roost/ram"), self.labels.get("roost/gpus")
+        if gpus is not None and not gpus.isdecimal():
+            raise InputError(f"its label roost/gpus: {gpus!r} is not a number of GPUs")
         try:
             ram_limit_bytes = common.ram_limit_bytes if ram is None else parse_size(ram)
         except ValueError as error:
             raise InputError(f"its label roost/ram: {error}") from None
-        # An address of one machine means nothing on another.
+        # If --host is one machine's address, every node listens on its own address instead.
         shared = common.embedded or is_loopback(common.host) or common.host in EVERY_INTERFACE
         return replace(
             common,
             host=common.host if shared else self.ip,
             port=self.port(common.port),
             ram_limit_bytes=ram_limit_bytes,
-            gpu_limit=self.gpu_limit,
+            gpu_limit=None if gpus is None else int(gpus),
             peer_host=self.ip,
             peer_port=self.port(common.peer_port, "roost/peer-port"),
         )
@@ -80,8 +74,8 @@ class RayNode:
 
 class NodeRegistry:
     def __init__(self) -> None:
-        self._names: dict[Seat, str] = {}
-        """Kept while a node is away, unless another needs the name."""
+        self._names: dict[GatewayAddress, str] = {}
+        """A name is remembered while its node is away, so that it gets the same one back."""
         self._first_seen: dict[str, float] = {}
 
     def settled(
@@ -91,16 +85,19 @@ class NodeRegistry:
         silent: Collection[str],
         now: float,
     ) -> list[RayNode]:
-        """Leaves out, for a while, a newcomer in the seat of a node that still seems to run.
+        """`live`, without new nodes that have the address of a node that still seems to run.
 
-        It may be that node, restarted so quickly that its silence has not been noticed yet.
+        Such a node may be the old one, restarted before its silence was noticed. It is held back
+        for `SAME_ADDRESS_WAIT_S`, so that it is not given a second name.
         """
-        self._first_seen = {member.id: self._first_seen.get(member.id, now) for member in live}
-        taken = {m.seat for m in live if m.id in named and named[m.id] not in silent}
+        self._first_seen = {node.id: self._first_seen.get(node.id, now) for node in live}
+        taken = {n.address for n in live if n.id in named and named[n.id] not in silent}
         return [
-            m
-            for m in live
-            if m.id in named or m.seat not in taken or now - self._first_seen[m.id] > DOUBT_S
+            n
+            for n in live
+            if n.id in named
+            or n.address not in taken
+            or now - self._first_seen[n.id] > SAME_ADDRESS_WAIT_S
         ]
 
     def update(
@@ -112,25 +109,25 @@ class NodeRegistry:
     ) -> dict[str, RayNode]:
         """The nodes that should have a runner, by name. `named` has those that do, by node id.
 
-        Ray takes a while to notice a death. So a newcomer in the seat of a node whose name is
-        `silent` is taken for that node, restarted. Both then have a runner of that name for a
-        while, and the name goes to the one whose id is not in `leaving`.
+        Ray takes a while to notice a death. So a new node at the address of a `silent` one is taken
+        to be that node, restarted. For a while both have a runner of that name, and the name goes
+        to the one whose id is not in `leaving`.
         """
-        staying_last = sorted(live, key=lambda member: member.id not in leaving)
-        roster = {named[member.id]: member for member in staying_last if member.id in named}
-        for name, member in roster.items():
-            self._names.setdefault(member.seat, name)
-        new = (member for member in live if member.id not in named)
-        for member in sorted(new, key=lambda m: (HEAD not in m.resources, m.seat, m.id)):
-            base = member.labels.get("roost/name") or member.hostname
-            full = "-".join(filter(None, (base, *member.seat)))
-            former = self._names.get(member.seat)
-            for name in (full if former == full else base, full, f"{base}-{member.id[-6:]}"):
-                holder = roster.get(name)
-                if holder is None or (
-                    name in silent and holder.seat == member.seat and holder.id in named
+        staying_last = sorted(live, key=lambda node: node.id not in leaving)
+        by_name = {named[node.id]: node for node in staying_last if node.id in named}
+        for name, node in by_name.items():
+            self._names.setdefault(node.address, name)
+        new = (node for node in live if node.id not in named)
+        for node in sorted(new, key=lambda n: (HEAD not in n.resources, n.address, n.id)):
+            base = node.labels.get("roost/name") or node.hostname
+            full = "-".join(filter(None, (base, *node.address)))
+            former = self._names.get(node.address)
+            for name in (full if former == full else base, full, f"{base}-{node.id[-6:]}"):
+                rival = by_name.get(name)
+                if rival is None or (
+                    name in silent and rival.address == node.address and rival.id in named
                 ):
                     break
-            roster[name] = member
-            self._names.setdefault(member.seat, name)
-        return roster
+            by_name[name] = node
+            self._names.setdefault(node.address, name)
+        return by_name

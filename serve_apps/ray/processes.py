@@ -1,4 +1,4 @@
-"""Watching processes from outside, where no call to them can block."""
+"""Finds frozen, dead and orphaned Ray processes through the OS, since calling them could hang."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 FROZEN_CHECKS = 10
-"""Checks, not seconds: a time in which the watcher did not run either counts for nothing."""
+"""Counted in checks and not seconds, so time in which this process was also suspended is free."""
 CHECKS_PER_SCAN = 3
 GONE = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
@@ -21,8 +21,8 @@ def state_of(process: psutil.Process) -> str:
     return psutil.STATUS_DEAD
 
 
-class Freezes:
-    """Kills a process that stays suspended. One that is short of CPU is never in that state."""
+class FrozenProcessKiller:
+    """Kills a process that stays suspended. One that is only short of CPU is not affected."""
 
     def __init__(self) -> None:
         self._checks: Counter[psutil.Process] = Counter()
@@ -41,30 +41,30 @@ class Freezes:
 
 
 class RayProcesses:
-    """All that descends from this process, which has just started a Ray."""
+    """The descendants of this process, which has just started the embedded Ray."""
 
     def __init__(self, mark: str) -> None:
-        """`mark` is in the command of each of its workers, until that has started."""
+        """`mark` appears in the command line of this Ray's workers while they are starting."""
         self._mark = mark
         self._root = psutil.Process()
         named = {child.name(): child for child in self._root.children()}
         self._vital = {name: named[name] for name in ("gcs_server", "raylet")}
-        self._freezes = Freezes()
+        self._frozen = FrozenProcessKiller()
         self._checks = 0
         self._known: set[psutil.Process] = set()
         self._watched: list[psutil.Process] = []
         self._scan()
 
     def lost(self) -> str | None:
-        """A dead process that Ray does not replace."""
+        """The name of a process that has died and that Ray cannot replace, if there is one."""
         return next((name for name, p in self._vital.items() if state_of(p) in GONE), None)
 
     def check(self) -> list[str]:
-        """Kill what is frozen, which is returned, and what has lost its parent."""
+        """Kills frozen and orphaned processes. Returns the names of the frozen ones."""
         self._checks += 1
         if self._checks % CHECKS_PER_SCAN == 0 and not self.lost():
             _kill(self._scan())
-        return self._freezes.check(self._watched)
+        return self._frozen.check(self._watched)
 
     def kill(self) -> None:
         everything = self._known | {*self._root.children()}
@@ -80,7 +80,7 @@ class RayProcesses:
         psutil.wait_procs(self._vital.values(), timeout=1)
 
     def _scan(self) -> set[psutil.Process]:
-        """Returns the orphans. Engines are not watched here: their runner does that."""
+        """Returns the orphans. Engines are not checked for freezing: the runner does that."""
         before, self._known = self._known, set(self._root.children(recursive=True))
         parents, self._watched = (self._root.pid, self._vital["raylet"].pid), []
         for process in self._known:
@@ -90,7 +90,7 @@ class RayProcesses:
 
 
 def _kill(processes: Iterable[psutil.Process]) -> None:
-    """With the groups that they lead. A guard ends by itself, once it has killed its engines."""
+    """Kills each with its process group. A guard is spared: it kills its engines, then exits."""
     for process in processes:
         with suppress(psutil.Error, OSError):
             if process.cmdline()[-1:] == ["roost-guard"]:

@@ -20,16 +20,12 @@ ADDRESSES = {"head": "192.0.2.10", "one": "192.0.2.11", "two": "192.0.2.12"}
 class Site:
     """Enter it for the machines, and then call `start`."""
 
-    def __init__(self, folder, models):
+    def __init__(self, folder, models, release=ROOT):
         self.folder, self.checkout = folder, folder / "checkout"
         self.file = self.checkout / "cluster.yaml"
         config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
-        (self.checkout / "scripts").mkdir(parents=True)
-        for path in config["file_mounts"].values():
-            copy = shutil.copytree if (ROOT / path).is_dir() else shutil.copy
-            copy(ROOT / path, self.checkout / path)
-        # The hosts borrow this environment's libraries, whatever their versions.
-        (self.checkout / "constraints.txt").write_text("")
+        self._shipped = list(config["file_mounts"].values())
+        self.check_out(release)
         config["auth"] = {"ssh_user": "root", "ssh_private_key": str(folder / "key")}
         config["setup_commands"].remove("sh ~/roost-source/node build")  # It takes ten minutes.
         self.file.write_text(yaml.safe_dump(config))
@@ -42,6 +38,16 @@ class Site:
 
     def __exit__(self, *_):
         self._undo.close()
+
+    def check_out(self, release):
+        """Replaces what `ray up` ships with the files of another checkout."""
+        (self.checkout / "scripts").mkdir(parents=True, exist_ok=True)
+        for path in self._shipped:
+            shutil.rmtree(self.checkout / path, ignore_errors=True)
+            copy = shutil.copytree if (release / path).is_dir() else shutil.copy
+            copy(release / path, self.checkout / path)
+        # The hosts borrow this environment's libraries, whatever their versions.
+        (self.checkout / "constraints.txt").write_text("")
 
     def write(self, models):
         (self.checkout / "models.yaml").write_text(yaml.safe_dump({"models": models}))
@@ -59,6 +65,11 @@ class Site:
             return healthy and self.gateways["head"].nodes() == sorted(ADDRESSES)
 
         eventually(whole, timeout_s)
+
+    def on_head(self, command):
+        done = self.hosts["head"].run(command)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     def up(self):
         return self.ray("up", "--yes", "--no-config-cache", self.file)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,13 +13,13 @@ import psutil
 import yaml
 
 from roost.client import Client
+from serve_apps import addresses
 
 MARK = "ROOST_TEST_RUN"
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    return addresses.free_port(addresses.LOOPBACK)
 
 
 def eventually(condition, timeout_s=30.0):

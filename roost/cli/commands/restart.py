@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from placement.errors import RoostError
+from placement.protocol.pickling import require_protocol
 from roost.cli.commands.drain import POLL_S, node_in
 from roost.client import Client, NotRunning, Refused, add_url_argument
 
@@ -24,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     client = Client(args.url)
-    nodes = args.nodes or [n["name"] for n in client.status()["nodes"] if n["outdated"]]
+    status = client.status()
+    outdated = [node["name"] for node in status["nodes"] if node["outdated"]]
+    if outdated:
+        require_protocol(status.get("protocol", 0))
+    nodes = args.nodes or outdated
     if not nodes:
         print("Every node runs what is installed on it.")
     for node in nodes:

@@ -16,9 +16,8 @@ from roost.cli.options import (
 )
 from roost.cli.printing import warn
 from roost.serving.cluster_options import ClusterOptions
-from roost.serving.detach import detach
-from roost.serving.foreground import serve_here, serve_on_cluster
 from roost.serving.listener import Listener
+from roost.serving.startup import detach, serve_here, serve_on_cluster
 from serve_apps.addresses import DEFAULT_PORT
 from serve_apps.sockets import SOCKETS_PARENT
 

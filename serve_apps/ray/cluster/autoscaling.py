@@ -1,4 +1,4 @@
-"""Turning the scheduler's wishes into requests that Ray's autoscaler understands."""
+"""Reads the autoscaler's limits, and turns the scheduler's need for a node into Ray's terms."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ LAUNCHER_FILE = Path("~/ray_bootstrap_config.yaml")
 @dataclass(frozen=True, slots=True)
 class Bounds:
     elastic: bool = False
+    """The file allows a range of workers."""
     least_workers: int = 0
 
 
@@ -29,7 +30,7 @@ def launcher_bounds(path: Path = LAUNCHER_FILE) -> Bounds:
 
 
 def bundles_for(asks: Iterable[AskForNode], serving: Sequence[RayNode]) -> list[dict[str, float]]:
-    """A request that takes one more node than those in service; empty if none is asked for.
+    """A resource request that needs one more node than are in service. Empty if none is needed.
 
     Ray reads a request as the capacity that the whole cluster must have. So each node in service
     gets a bundle that fills it, and a node that is still starting already satisfies the last.
@@ -38,13 +39,13 @@ def bundles_for(asks: Iterable[AskForNode], serving: Sequence[RayNode]) -> list[
     if ask is None:
         return []
     filled = [
-        {key: amount for key in ("CPU", "GPU") if (amount := member.resources.get(key))}
-        for member in serving
+        {key: amount for key in ("CPU", "GPU") if (amount := node.resources.get(key))}
+        for node in serving
     ]
     if ask.gpu:
         extra = {"GPU": 1.0}
     else:
-        # Ray's `memory` is less than the RAM, so more than any node has might never be met.
-        most = max((member.resources.get("memory", 0.0) for member in serving), default=0.0)
+        # Ray counts less `memory` than a node has RAM, so a larger request might never be met.
+        most = max((node.resources.get("memory", 0.0) for node in serving), default=0.0)
         extra = {"CPU": 1.0, "memory": float(min(ask.need_bytes, int(most * 0.9)))}
     return [*filter(None, filled), extra]

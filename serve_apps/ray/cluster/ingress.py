@@ -20,7 +20,7 @@ from serve_apps.addresses import is_loopback, local_url
 from serve_apps.calls import ApiError
 from serve_apps.gateway.errors import STATUSES, envelope, error_event
 from serve_apps.gateway.requests.bodies import MAX_BODY_BYTES
-from serve_apps.ray.fleet import this_member
+from serve_apps.ray.fleet import this_node
 from serve_apps.settings import RunSettings
 
 Json = dict[str, Any]
@@ -30,13 +30,13 @@ START_POLL_S = 0.2
 HOP_HEADERS = frozenset(
     {b"connection", b"keep-alive", b"transfer-encoding", b"expect", b"upgrade", b"date", b"server"}
 )
-"""They describe one connection, or are added by the proxy."""
+"""Headers that are not forwarded: they describe one connection, or the proxy adds them."""
 
 
 class Ingress:
-    async def __init__(self, run: RunSettings, _keeper: object) -> None:  # type: ignore[misc]
-        """Returns once Roost can load models, so that Serve does not report it running sooner."""
-        settings = (await asyncio.to_thread(this_member)).settings(run.settings)
+    async def __init__(self, run: RunSettings, _reconciler: object) -> None:  # type: ignore[misc]
+        """Waits until Roost can load models, so that Serve does not report RUNNING too early."""
+        settings = (await asyncio.to_thread(this_node)).settings(run.settings)
         self._url = local_url(settings.host, settings.port)
         self._headers = {
             "Authorization": f"Bearer {run.handle_key}",
@@ -62,7 +62,7 @@ class Ingress:
         path = scope["raw_path"].decode("latin-1").removeprefix(scope["root_path"].rstrip("/"))
         if not path:  # The dashboard's links are relative to its folder.
             return RedirectResponse(f"{scope['root_path']}/")
-        # The proxy may listen on the network although Roost, for want of keys, does not.
+        # Roost without keys listens only on loopback, but the proxy may listen on the network.
         if not self._keyed and not (request.client and is_loopback(request.client.host)):
             message = "Without its keys, Roost answers only on the machine itself."
             return _error_response(ApiError("forbidden", message), path)
@@ -130,7 +130,7 @@ class Ingress:
 
 
 class _Forwarded(Response):
-    """The gateway's response to a request. If the client leaves, Serve cancels both."""
+    """Relays one request to the gateway and back. Serve cancels it if the client leaves."""
 
     def __init__(self, session: aiohttp.ClientSession, url: URL, request: Request) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Putting Roost on a Ray cluster that exists, from one of its machines."""
+"""Deploys Roost on an existing Ray cluster, from one of that cluster's machines."""
 
 import logging
 import socket
@@ -13,9 +13,9 @@ from ray import serve
 from placement.config.catalogue import Catalogue
 from placement.errors import InputError, RoostError
 from serve_apps.ray import fleet
-from serve_apps.ray.cluster.hazards import require_token
 from serve_apps.ray.cluster.proxy import ROUTE_PREFIX
-from serve_apps.ray.cluster.reconciler import DEPLOYMENT, cluster_application
+from serve_apps.ray.cluster.reconciler import DEPLOYMENT, cluster_application, runs_this_protocol
+from serve_apps.ray.internals import require_token
 from serve_apps.settings import RunSettings
 
 APPLICATION = "roost"
@@ -29,7 +29,7 @@ REDEPLOY_S = 300.0
 def joined_ray(address: str) -> Iterator[None]:
     require_token()
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
@@ -43,8 +43,8 @@ def joined_ray(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
-    """Ray would go on trying for minutes."""
+def _check_reachable(address: str) -> None:
+    """Fails fast on a wrong address, where `ray.init` would retry for minutes."""
     host, _, port = address.rpartition(":")
     if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
         raise InputError(f"--address: {address!r} is neither `auto` nor the head's HOST:PORT")
@@ -54,27 +54,31 @@ def _knock(address: str) -> None:
         raise RoostError(f"no Ray answers at {address}: {error}") from None
 
 
+def applications() -> dict[str, str]:
+    """The status of each Serve application that is a Roost, by name."""
+    found = serve.status().applications
+    return {name: app.status for name, app in found.items() if DEPLOYMENT in app.deployments}
+
+
 def running_roost() -> str | None:
-    """The name of its Serve application. One that is on its way out is waited for."""
+    """The name of Roost's Serve application, if there is one. Waits out one being deleted."""
     deadline = time.monotonic() + LEAVING_S
     while True:
-        keepers = {
-            name: status.status
-            for name, status in serve.status().applications.items()
-            if DEPLOYMENT in status.deployments and status.status != "DEPLOY_FAILED"
-        }
-        if set(keepers.values()) != {"DELETING"}:
-            return min(keepers, default=None)
+        found = {name: s for name, s in applications().items() if s != "DEPLOY_FAILED"}
+        if set(found.values()) != {"DELETING"}:
+            return min(found, default=None)
         if time.monotonic() > deadline:
             raise RoostError("the Roost that ran on this cluster is still stopping")
         time.sleep(0.2)
 
 
 def redeploy(application: str, catalogue: Catalogue, options: str) -> dict[str, Any] | None:
-    """Give the Roost that runs a file. Returns what changed, or None if that takes a new start."""
-    keeper = serve.get_deployment_handle(DEPLOYMENT, application)
+    """Applies a catalogue to the running Roost. Returns the changes, or None if it must restart."""
+    if not runs_this_protocol():
+        return None
+    reconciler = serve.get_deployment_handle(DEPLOYMENT, application)
     try:
-        answer = keeper.redeploy.remote(catalogue, options).result(timeout_s=REDEPLOY_S)
+        answer = reconciler.redeploy.remote(catalogue, options).result(timeout_s=REDEPLOY_S)
     except TimeoutError:
         raise RoostError(f"the Serve application {application!r} does not answer") from None
     if isinstance(answer, RoostError):
@@ -92,29 +96,34 @@ class Deployed:
 
     def __init__(self, run: RunSettings) -> None:
         self._run = run
-        self._controller: Any = None
+        self._console: fleet.ConsoleReader | None = None
         target = serve.RunTarget(cluster_application(run), APPLICATION, ROUTE_PREFIX, fleet.LOGGING)
         serve.run_many([target], wait_for_applications_running=False)
 
     def failure(self) -> str | None:
-        """Why the keeper or this machine's runner did not start, if one did not."""
-        keeper = serve.status().applications.get(APPLICATION)
-        return (fleet.failure_of(keeper) or fleet.runner_failure()) if keeper else "it was deleted"
+        """Why the reconciler or this machine's runner failed to start, if either did."""
+        reconciler = serve.status().applications.get(APPLICATION)
+        return (
+            (fleet.failure_of(reconciler) or fleet.runner_failure())
+            if reconciler
+            else "it was deleted"
+        )
 
     def starting(self) -> bool:
         ours = [*fleet.runner_applications().values(), serve.status().applications.get(APPLICATION)]
         return any(status and status.status == "DEPLOYING" for status in ours)
 
-    def news(self, timeout_s: float) -> list[str]:
-        if self._controller is None:
-            self._controller = ray.get_actor(fleet.controller_name(self._run), fleet.NAMESPACE)
-        return fleet.news(self._controller, timeout_s)
+    def console_lines(self, timeout_s: float) -> list[str]:
+        if self._console is None:
+            controller = ray.get_actor(fleet.controller_name(self._run), fleet.NAMESPACE)
+            self._console = fleet.ConsoleReader(controller)
+        return self._console.read(timeout_s)
 
     def exists(self) -> bool:
         return APPLICATION in serve.status().applications
 
     def close(self) -> None:
-        """Serve finishes the deletion by itself, so a slow one is not waited out."""
+        """Deletes the application. It waits only briefly, since Serve finishes the job anyway."""
         serve.delete(APPLICATION, _blocking=False)
         deadline = time.monotonic() + CLOSING_S
         while time.monotonic() < deadline and self.exists():

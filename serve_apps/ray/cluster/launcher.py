@@ -1,6 +1,7 @@
-"""What scripts/node needs to know of a cluster that `ray up` started, and to do on its workers.
+"""The parts of scripts/node that need Ray's Python API, on a cluster that `ray up` started.
 
-Usage: python -m serve_apps.ray.cluster.launcher joined | update-workers | on-workers COMMAND
+Usage: python -m serve_apps.ray.cluster.launcher ACTION
+where ACTION is joined, update-workers, finish-upgrade, or on-workers COMMAND.
 """
 
 import subprocess
@@ -31,7 +32,7 @@ def _raylet_flags() -> dict[str, str]:
 
 
 def _live_nodes(flags: dict[str, str]) -> dict[str, str]:
-    """Each address, by node id."""
+    """The address of each live node, by node id."""
     nodes = GcsClient(address=flags["--gcs-address"]).get_all_node_info(timeout=ANSWER_S)
     return {
         id.hex(): node.node_manager_address
@@ -41,7 +42,7 @@ def _live_nodes(flags: dict[str, str]) -> dict[str, str]:
 
 
 def _workers(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each one's address, and Ray's own way of running commands there."""
+    """Each worker's address, and the autoscaler's object for running commands there."""
     name = config["cluster_name"]
     provider = _get_node_provider(config["provider"], name)
     for id in provider.non_terminated_nodes({TAG_RAY_NODE_KIND: NODE_KIND_WORKER}):
@@ -59,7 +60,7 @@ def joined() -> bool:
 
 
 def update_workers(config: dict[str, Any]) -> bool:
-    """Repeat the set-up on the workers that run. The autoscaler does so only after a restart."""
+    """Repeats the set-up on the live workers. The autoscaler does that only when it restarts."""
     flags = _raylet_flags()
     live = _live_nodes(flags).values()
     starting = with_head_node_ip(config["worker_start_ray_commands"], flags["--node_ip_address"])
@@ -73,6 +74,22 @@ def update_workers(config: dict[str, Any]) -> bool:
             for command in (*config["worker_setup_commands"], *starting):
                 runner.run(command)
     return True
+
+
+def finish_upgrade(config: dict[str, Any]) -> bool:
+    """At the head's boot, completes a `ray up` that had installed a release of another protocol.
+
+    Ray resumes the Roost that ran before the boot, but the installed code cannot run it.
+    """
+    from serve_apps.ray.cluster import joining, reconciler  # Importing Serve is slow.
+
+    with joining.joined_ray("auto"):
+        if not joining.applications() or reconciler.runs_this_protocol():
+            return True
+    print("The installed release cannot resume the Roost that ran here. Upgrading.", flush=True)
+    # A failed check of models.yaml does not stop the rest, which then uses the last good file.
+    codes = [subprocess.call(["sh", "-c", line]) for line in config["head_start_ray_commands"]]
+    return not any(codes)
 
 
 def on_workers(config: dict[str, Any], command: str) -> bool:
@@ -90,7 +107,9 @@ def main(action: str, *arguments: str) -> bool:
     if action == "joined":
         return joined()
     config = yaml.safe_load(LAUNCHER_FILE.expanduser().read_text())
-    return update_workers(config) if action == "update-workers" else on_workers(config, *arguments)
+    if action == "on-workers":
+        return on_workers(config, *arguments)
+    return update_workers(config) if action == "update-workers" else finish_upgrade(config)
 
 
 if __name__ == "__main__":

@@ -5,49 +5,30 @@ Roost and the proxy both default to port 8000. Whichever starts first keeps it.
 
 import socket
 from collections.abc import Collection
-from dataclasses import dataclass
 from itertools import count
-from typing import Any
 
-import ray
 from ray import serve
 
 from placement.errors import InputError
 from serve_apps.addresses import DEFAULT_PORT, local_url
+from serve_apps.ray.internals import proxy_address, serve_controller
 from serve_apps.ray.node_registry import EVERY_INTERFACE
 
 ROUTE_PREFIX = "/llm"
 
 
-@dataclass(frozen=True, slots=True)
-class Proxy:
-    host: str
-    port: int
-
-
 def ensure_serve(host: str, gateway_ports: Collection[str | None]) -> None:
-    """Start Serve, with a proxy that keeps off Roost's ports. One that runs is left as it is."""
-    if _serve_controller() is None:
+    """Starts Serve unless it is running, with its proxy on a port that no gateway uses."""
+    if serve_controller() is None:
         proxy_host = (host or "0.0.0.0") if host in EVERY_INTERFACE else "127.0.0.1"
         serve.start(http_options={"host": proxy_host, "port": _spare_port(gateway_ports)})
 
 
-def running_proxy() -> Proxy | None:
-    """None if Serve was started without one. No public call gives its address."""
-    controller = _serve_controller()
-    if controller is None:
-        return None
-    options, location = ray.get(
-        [controller.get_http_config.remote(), controller.get_proxy_location.remote()]
-    )
-    return None if location in (None, "Disabled") else Proxy(options.host, options.port)
-
-
 def gateway_port(chosen: int | None) -> int:
-    """Roost's own port. It leaves the default only if the proxy has that already."""
-    proxy = running_proxy()
+    """Roost's own port: `chosen`, else the default, else the next if the proxy has the default."""
+    proxy = proxy_address()
     port = DEFAULT_PORT if chosen is None else chosen
-    if proxy is None or proxy.port != port:
+    if proxy is None or proxy[1] != port:
         return port
     if chosen is None:
         return port + 1
@@ -58,16 +39,9 @@ def gateway_port(chosen: int | None) -> int:
 
 
 def describe() -> str:
-    if proxy := running_proxy():
-        return f"Serve's proxy has it too, at {local_url(proxy.host, proxy.port)}{ROUTE_PREFIX}/v1"
+    if proxy := proxy_address():
+        return f"Serve's proxy has it too, at {local_url(*proxy)}{ROUTE_PREFIX}/v1"
     return f"Serve was started without a proxy on this cluster, so there is no {ROUTE_PREFIX}."
-
-
-def _serve_controller() -> Any:
-    try:
-        return ray.get_actor("SERVE_CONTROLLER_ACTOR", "serve")
-    except ValueError:
-        return None
 
 
 def _spare_port(taken: Collection[str | None]) -> int:

@@ -53,7 +53,7 @@ def test_the_default_run_keeps_to_loopback_and_remembers_what_it_measured(tmp_pa
         ]
         # Serve opens one gRPC port on each replica, on every interface, behind Ray's token.
         assert exposed in ([], [runner])
-        assert not [p for p in roost.processes() if "DashboardAgent" in "".join(p.cmdline())]
+        assert not [p for p in roost.processes() if "dashboard.py" in "".join(p.cmdline())]
         assert roost.command("down").returncode == 0
         assert roost.process.wait(10) == 0
 
@@ -98,7 +98,7 @@ def test_a_port_in_use_is_named_at_once(tmp_path, catalogue, capsys):
     assert f"port {port}: Address already in use" in capsys.readouterr().err
 
 
-def test_a_bad_file_names_the_file_the_key_and_the_mend(tmp_path, capsys):
+def test_a_bad_file_names_the_file_the_key_and_the_fix(tmp_path, capsys):
     config = Roost(tmp_path, {"models": {"a": {"source": "a.gguf", "contxt": 4096}}}).config
     assert main(["serve", str(config)]) == 2
     message = capsys.readouterr().err

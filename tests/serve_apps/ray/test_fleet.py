@@ -26,56 +26,56 @@ from tests import ROOT
 COMMON = NodeSettings(host="10.0.0.1", port=8000, keys=None, secret="s", ram_limit_bytes=GiB)
 
 
-def member(id, ip, hostname="box", resources=None, **labels):
+def ray_node(id, ip, hostname="box", resources=None, **labels):
     labels = {f"roost/{key}": value for key, value in labels.items()}
     return RayNode(id=id, hostname=hostname, ip=ip, resources=resources or {}, labels=labels)
 
 
-def ids(roster):
-    return {name: member.id for name, member in roster.items()}
+def ids(registry):
+    return {name: ray_node.id for name, ray_node in registry.items()}
 
 
 def test_a_node_that_returns_takes_its_name_before_ray_has_missed_it():
-    roster, old, new = NodeRegistry(), member("z", "10.0.0.2"), member("a", "10.0.0.2")
-    assert ids(roster.update([old], {})) == {"box": "z"}
-    assert ids(roster.update([new, old], {"z": "box"}, silent={"box"})) == {"box": "a"}
-    assert ids(roster.update([new], {"a": "box"})) == {"box": "a"}
+    registry, old, new = NodeRegistry(), ray_node("z", "10.0.0.2"), ray_node("a", "10.0.0.2")
+    assert ids(registry.update([old], {})) == {"box": "z"}
+    assert ids(registry.update([new, old], {"z": "box"}, silent={"box"})) == {"box": "a"}
+    assert ids(registry.update([new], {"a": "box"})) == {"box": "a"}
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_returned_node_keeps_its_runner_while_the_old_one_is_being_deleted(order):
-    live = [member("z", "10.0.0.2"), member("a", "10.0.0.2")][::order]
+    live = [ray_node("z", "10.0.0.2"), ray_node("a", "10.0.0.2")][::order]
     assert ids(NodeRegistry().update(live, {"z": "box", "a": "box"}, leaving={"z"})) == {"box": "a"}
 
 
 def test_a_node_that_returns_before_it_is_missed_is_not_named_as_a_second_one():
-    roster, old, new = NodeRegistry(), member("z", "10.0.0.2"), member("a", "10.0.0.2")
-    assert roster.settled([old, new], {"z": "box"}, (), 0.0) == [old]
-    assert roster.settled([old, new], {"z": "box"}, {"box"}, 7.0) == [old, new]
-    assert roster.settled([old, new], {"z": "box"}, (), 13.0) == [old, new]
+    registry, old, new = NodeRegistry(), ray_node("z", "10.0.0.2"), ray_node("a", "10.0.0.2")
+    assert registry.settled([old, new], {"z": "box"}, (), 0.0) == [old]
+    assert registry.settled([old, new], {"z": "box"}, {"box"}, 7.0) == [old, new]
+    assert registry.settled([old, new], {"z": "box"}, (), 13.0) == [old, new]
 
 
 def test_nodes_on_one_machine_each_get_a_runner():
-    nodes = [member(id, "10.0.0.2") for id in "123"]
+    nodes = [ray_node(id, "10.0.0.2") for id in "123"]
     expected = {"box": "1", "box-10.0.0.2": "2", "box-3": "3"}
     assert ids(NodeRegistry().update(nodes, {})) == expected
     assert ids(NodeRegistry().update(nodes, {"1": "box"})) == expected
 
 
-def test_namesakes_keep_their_names_through_absences_and_a_new_keeper():
-    roster, first, second = NodeRegistry(), member("1", "10.0.0.9"), member("2", "10.0.0.2")
-    roster.update([first], {})
+def test_namesakes_keep_their_names_through_absences_and_a_new_reconciler():
+    registry, first, second = NodeRegistry(), ray_node("1", "10.0.0.9"), ray_node("2", "10.0.0.2")
+    registry.update([first], {})
     both = {"box": "1", "box-10.0.0.2": "2"}
-    assert ids(roster.update([second, first], {"1": "box"})) == both
-    assert ids(roster.update([second], {"2": "box-10.0.0.2"})) == {"box-10.0.0.2": "2"}
-    assert ids(roster.update([second, first], {"2": "box-10.0.0.2"})) == both
+    assert ids(registry.update([second, first], {"1": "box"})) == both
+    assert ids(registry.update([second], {"2": "box-10.0.0.2"})) == {"box-10.0.0.2": "2"}
+    assert ids(registry.update([second, first], {"2": "box-10.0.0.2"})) == both
     assert ids(NodeRegistry().update([second, first], {v: k for k, v in both.items()})) == both
 
 
 def test_labels_override_the_common_settings():
-    settings = member("1", "10.0.0.2", port="9000", ram="24GiB").settings(COMMON)
+    settings = ray_node("1", "10.0.0.2", port="9000", ram="24GiB").settings(COMMON)
     assert (settings.host, settings.port, settings.ram_limit_bytes) == ("10.0.0.2", 9000, 24 * GiB)
-    assert member("1", "10.0.0.2").settings(COMMON).ram_limit_bytes == GiB
+    assert ray_node("1", "10.0.0.2").settings(COMMON).ram_limit_bytes == GiB
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_labels_override_the_common_settings():
 )
 def test_a_bad_label_is_named(labels):
     with pytest.raises(InputError, match=f"roost/{next(iter(labels))}"):
-        member("1", "10.0.0.2", **labels).settings(COMMON)
+        ray_node("1", "10.0.0.2", **labels).settings(COMMON)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_the_share_that_rays_memory_monitor_wants_is_not_free():
 
 
 def test_a_request_fills_the_nodes_in_service_and_adds_one():
-    serving = [member("1", "", resources={"CPU": 8, "GPU": 2, "memory": 100})]
+    serving = [ray_node("1", "", resources={"CPU": 8, "GPU": 2, "memory": 100})]
     cpu, gpu = (AskForNode(model="m", gpu=gpu, need_bytes=50) for gpu in (False, True))
     assert bundles_for([], serving) == []
     assert bundles_for([cpu], serving) == [{"CPU": 8, "GPU": 2}, {"CPU": 1, "memory": 50}]
@@ -149,10 +149,10 @@ def test_listening_beyond_loopback_needs_two_different_keys(monkeypatch, capsys,
 def test_roost_leaves_port_8000_only_to_a_proxy_that_has_it_already(monkeypatch):
     for running, port in (
         (None, 8000),
-        (proxy.Proxy("", 9000), 8000),
-        (proxy.Proxy("", 8000), 8001),
+        (("", 9000), 8000),
+        (("", 8000), 8001),
     ):
-        monkeypatch.setattr(proxy, "running_proxy", lambda running=running: running)
+        monkeypatch.setattr(proxy, "proxy_address", lambda running=running: running)
         assert (proxy.gateway_port(None), proxy.gateway_port(7000)) == (port, 7000)
     with pytest.raises(InputError, match="proxy listens on port 8000"):
         proxy.gateway_port(8000)

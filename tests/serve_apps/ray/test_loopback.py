@@ -321,11 +321,11 @@ def test_a_runner_leaves_with_its_raylet(cluster):
     cluster.settle()
 
 
-def test_a_new_keeper_takes_over_the_runners(cluster):
+def test_a_new_reconciler_takes_over_the_runners(cluster):
     runners = {process for node in cluster.nodes.values() for process in node.titled("Runner")}
-    (keeper,) = cluster.head.titled("RoostKeeper")
-    keeper.kill()
-    eventually(lambda: set(cluster.head.titled("RoostKeeper")) - {keeper}, START_S)
+    (reconciler,) = cluster.head.titled("RoostKeeper")
+    reconciler.kill()
+    eventually(lambda: set(cluster.head.titled("RoostKeeper")) - {reconciler}, START_S)
     time.sleep(3 * ROUND_S)
     assert len(runners) == 3
     assert all(map(alive, runners))

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 import yaml
@@ -29,6 +30,32 @@ def test_the_first_start_command_keeps_a_bad_file_from_replacing_a_good_one(tmp_
     refused = up("models: {a: {sorce: a.gguf}}")
     assert refused.returncode == 2 and "did you mean 'source'" in refused.stderr
     assert [path.read_text() for path in tmp_path.glob("*.yaml")] == [sound]
+
+
+def test_an_install_removes_what_an_earlier_release_left_in_the_way_of_a_module(tmp_path):
+    def ship(*paths):
+        for path in paths:
+            (source / path).parent.mkdir(parents=True, exist_ok=True)
+            (source / path).touch()
+
+    source, venv = tmp_path / "roost-source", tmp_path / "roost-venv/bin"
+    kept = [
+        "fit/joined.py",
+        "placement/split/__init__.py",
+        "roost/a/__init__.py",
+        "serve_apps/b.py",
+    ]
+    ship("fit/joined/__init__.py", "fit/joined/part/__init__.py", "placement/split.py")
+    time.sleep(1.1)  # The script compares whole seconds.
+    ship(*kept, "pyproject.toml", "constraints.txt")
+    venv.mkdir(parents=True)
+    for program in ("pip", "python"):
+        (venv / program).symlink_to(shutil.which("true"))
+    env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    subprocess.run(
+        ["sh", shutil.copy(ROOT / "scripts/node", source), "install"], env=env, check=True
+    )
+    assert sorted(str(path.relative_to(source)) for path in source.rglob("*.py")) == kept
 
 
 def test_a_kuberay_worker_builds_with_the_gpu_and_the_cache_that_ray_then_has():

@@ -78,12 +78,6 @@ class Balancer:
             return False
 
 
-def on_head(site, command):
-    done = site.hosts["head"].run(command)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def nodes(site):
     return {node["name"]: node for node in site.gateways["head"].client.status()["nodes"]}
 
@@ -116,12 +110,12 @@ def test_a_drained_worker_is_rebooted_and_brought_back(site):
     name = site.gateways["head"].chat("tiny")[1]["node"]
     with SteadyLoad("tiny", [Balancer(site)] * 2, PAUSE_S) as load:
         load.answered()
-        on_head(site, f"roost drain {name}")
+        site.on_head(f"roost drain {name}")
         site.hosts[name].power_off()
         site.hosts[name].power_on()
         site.settle()
         assert nodes(site)[name]["drain"] == "drained"
-        on_head(site, f"roost drain --undo {name}")
+        site.on_head(f"roost drain --undo {name}")
         load.answered()
     assert not load.failures
     assert site.gateways[name].chat("labelled")[1]["node"] == "two"
@@ -155,11 +149,11 @@ def test_ray_up_upgrades_one_node_after_another(site):
 
 
 def test_the_head_is_off_for_two_minutes(site):
-    head, key = site.gateways["head"], on_head(site, "roost keys add ada").strip()
+    head, key = site.gateways["head"], site.on_head("roost keys add ada").strip()
     workers = [Gateway(site.gateways[name].url, key) for name in ("one", "two")]
     applied = {"models": MODELS | {"applied": TINY}}
     (site.hosts["head"].home / "new.yaml").write_text(yaml.safe_dump(applied))
-    on_head(site, "roost apply new.yaml")
+    site.on_head("roost apply new.yaml")
     for model in MODELS:  # Through the head, so that no worker's gateway has served it.
         head.client.load(model)
     before = engines(site)
@@ -185,7 +179,7 @@ def test_the_head_is_off_for_two_minutes(site):
 
 def test_another_application_and_a_gpu_job_run_beside_roost_whichever_starts_first(site):
     def neighbours(rack):
-        return int(on_head(site, f"python neighbours.py {rack}").split()[-1])
+        return int(site.on_head(f"python neighbours.py {rack}").split()[-1])
 
     def check(rack, job_gpu, cause):
         assert OPENER.open(f"http://{ADDRESSES['head']}:8001/{rack}").read() == b"hello"
@@ -201,9 +195,9 @@ def test_another_application_and_a_gpu_job_run_beside_roost_whichever_starts_fir
     assert not load.failures
 
     served = {model["name"] for model in site.proxy.client.status()["models"]}
-    on_head(site, "roost down")
+    site.on_head("roost down")
     job_gpu = neighbours("one")
-    on_head(site, "sh roost-source/node serve roost-models.yaml --host 0.0.0.0 --port 8000")
+    site.on_head("sh roost-source/node serve roost-models.yaml --host 0.0.0.0 --port 8000")
     site.settle()
     check("one", job_gpu, "1 by other Ray work")
     assert {model["name"] for model in site.proxy.client.status()["models"]} == served
@@ -213,7 +207,7 @@ def test_another_application_and_a_gpu_job_run_beside_roost_whichever_starts_fir
 def test_a_worker_is_removed_as_the_manual_says(site):
     kept = [command for command in site.hosts["two"].commands() if "/raylet " in command]
     with SteadyLoad("tiny", [site.gateways["two"]], PAUSE_S) as load:
-        on_head(site, f"roost drain {ADDRESSES['one']}")
+        site.on_head(f"roost drain {ADDRESSES['one']}")
         site.ray("exec", site.file, "ray stop")
         assert site.hosts["one"].run("sh roost-source/node stop").returncode == 0
         config = yaml.safe_load(site.file.read_text())

@@ -5,49 +5,12 @@ import pickle
 import subprocess
 import sys
 
-import pytest
-
-from placement.config.catalogue import Catalogue
-from placement.controller.catalogues import AppliedCatalogue
 from placement.protocol.messages import VersionedCatalogue
 from placement.scheduler.commands import PublishRoutes, Route
 from placement.scheduler.model import revision_of
 from serve_apps.gateway import routing
+from tests.placement.controller.test_catalogues import catalogue
 from tests.support.clusters import resident
-
-
-def catalogue(*names):
-    keys = {"context": 4096, "idle_timeout": "5m", "nodes": {"rack": 7}, "prompt_cache": "1GiB"}
-    return Catalogue.model_validate(
-        {"models": {name: {"source": f"/{name}.gguf", **keys} for name in names}}
-    )
-
-
-def test_the_stored_catalogue_wins_until_the_file_changes(tmp_path):
-    def start(file):
-        stored = AppliedCatalogue(tmp_path / "catalogue.json", notes.append)
-        return stored, stored.resume(file)
-
-    notes, file, applied = [], catalogue("a"), catalogue("a", "b")
-    stored, edition = start(file)
-    assert edition.catalogue == file and not notes
-    stored.save(VersionedCatalogue(1, applied, file), from_file=False)
-
-    _, edition = start(file)
-    assert (edition.catalogue, edition.previous) == (applied, file)
-    assert "last applied" in notes[0]
-    assert start(catalogue("c"))[1].catalogue == catalogue("c")
-    assert start(file)[1].catalogue == file
-
-
-@pytest.mark.parametrize("content", ['{"version": 1, "catal', '{"version": 2}'])
-def test_a_stored_catalogue_that_cannot_be_read_is_kept_and_named(tmp_path, content):
-    notes, path = [], tmp_path / "catalogue.json"
-    path.write_text(content)
-    assert AppliedCatalogue(path, notes.append).resume(catalogue("a")).catalogue == catalogue("a")
-    assert (tmp_path / "catalogue.unreadable").read_text() == content
-    assert "catalogue.unreadable" in notes[0]
-
 
 NEXT_RELEASE = """
 import importlib.util, pickle, sys
@@ -66,10 +29,10 @@ package.Catalogue = sys.modules["placement.config.catalogue.schema"].Catalogue
 import placement.controller.actor
 from placement.scheduler.model import revision_of
 
-route, edition = pickle.load(sys.stdin.buffer)
-spec = edition.catalogue.models["a"]
+route, versioned = pickle.load(sys.stdin.buffer)
+spec = versioned.catalogue.models["a"]
 assert route.novelty == spec.novelty == 7
-pickle.dump((route, edition, revision_of(spec)), sys.stdout.buffer)
+pickle.dump((route, versioned, revision_of(spec)), sys.stdout.buffer)
 """
 
 
@@ -89,7 +52,7 @@ async def test_with_no_controller_a_route_that_once_missed_is_tried_again(monkey
     async def report():
         pass
 
-    monkeypatch.setattr(routing, "ALONE_S", 0.03)
+    monkeypatch.setattr(routing, "CONTROLLER_SILENT_S", 0.03)
     silent_s = 0.0
     router = routing.Router("a", 0, [].append, report, catalogue, silent_s=lambda: silent_s)
     route = Route(instance="1", placement=resident("m", {0: 1}).placement)

@@ -1,4 +1,4 @@
-"""A gateway's switchboard against another node's door, over real TCP and without Ray."""
+"""The peer client against the peer server, over real TCP and without Ray."""
 
 import asyncio
 import socket
@@ -57,33 +57,33 @@ def runner():
 @pytest.fixture
 async def address(runner):
     routes, catalogue = {"i": ROUTE}, Catalogue(models={})
-    door = PeerServer("secret", runner, routes.get, lambda: catalogue, Counter(i=3))
+    server = PeerServer("secret", runner, routes.get, lambda: catalogue, Counter(i=3))
     listener = socket.create_server(("127.0.0.1", 0))
-    await door.open(listener)
+    await server.open(listener)
     yield listener.getsockname()
-    await door.close()
+    await server.close()
 
 
 @pytest.fixture
-async def board(address):
-    board = PeerClient("near", None, "secret", {"far": address}, Counter(i=1), Counter())
-    yield board
-    await board.close()
+async def client(address):
+    client = PeerClient("near", None, "secret", {"far": address}, Counter(i=1), Counter())
+    yield client
+    await client.close()
 
 
-async def test_a_stream_arrives_in_the_same_whole_events(runner, board):
+async def test_a_stream_arrives_in_the_same_whole_events(runner, client):
     events = [b"data: 1\n\n", b"data: " + b"x" * 3_000_000 + b"\n\n", b"data: [DONE]\n\n", b""]
     runner.will(*events)
-    reply = await board.open(ROUTE, CALL)
+    reply = await client.open(ROUTE, CALL)
     assert reply.streamed
     assert [await reply.read() for _ in events] == events
     assert await runner.calls.get() == CALL
-    assert board.others_load(ROUTE) == 3
+    assert client.others_load(ROUTE) == 3
 
 
-async def test_the_keys_name_goes_over_and_the_time_in_the_queue_comes_back(runner, board):
+async def test_the_keys_name_goes_over_and_the_time_in_the_queue_comes_back(runner, client):
     call = Call(CALL.path, CALL.model, CALL.body, CALL.request, key="zoë")
-    opening = asyncio.create_task(board.open(ROUTE, call))
+    opening = asyncio.create_task(client.open(ROUTE, call))
     arrived = await runner.calls.get()
     arrived.waits.queued_s = 2.5
     runner.will(ApiError("queue_timeout", ""))
@@ -92,69 +92,69 @@ async def test_the_keys_name_goes_over_and_the_time_in_the_queue_comes_back(runn
     assert (arrived.key, call.waits.queued_s) == ("zoë", 2.5)
 
 
-async def test_a_plain_reply_arrives_whole(runner, board):
+async def test_a_plain_reply_arrives_whole(runner, client):
     runner.streamed = False
     runner.will(b'{"a":', b"1}", b"")
-    reply = await board.open(ROUTE, CALL)
+    reply = await client.open(ROUTE, CALL)
     assert (reply.streamed, await reply.read(), await reply.read()) == (False, b'{"a":1}', b"")
 
 
 @pytest.mark.parametrize("begun", [False, True])
 @pytest.mark.parametrize("kind", [ApiError, Broken])
-async def test_an_error_keeps_its_kind_and_its_figures(runner, board, kind, begun):
+async def test_an_error_keeps_its_kind_and_its_figures(runner, client, kind, begun):
     error = kind("engine_stalled", "Too slow — really", {"n": {"tokens": 2**40}}, 1.5)
     runner.will(*[b"data: 1\n\n"] * begun, error)
     with pytest.raises(ApiError) as raised:
-        reply = await board.open(ROUTE, CALL)
+        reply = await client.open(ROUTE, CALL)
         assert await reply.read() == b"data: 1\n\n"
         await reply.read()
     assert (type(raised.value), vars(raised.value)) == (kind, vars(error))
 
 
-async def test_a_fault_of_roost_in_a_stream_is_not_taken_for_a_lost_node(runner, board):
+async def test_a_fault_of_roost_in_a_stream_is_not_taken_for_a_lost_node(runner, client):
     runner.will(b"data: 1\n\n", KeyError("a fault"))
-    reply = await board.open(ROUTE, CALL)
+    reply = await client.open(ROUTE, CALL)
     assert await reply.read() == b"data: 1\n\n"
     with pytest.raises(ApiError) as raised:
         await asyncio.wait_for(reply.read(), 10)
     assert raised.value.code == "internal_error"
 
 
-async def test_what_cannot_have_begun_is_missed(board):
+async def test_what_cannot_have_begun_is_missed(client):
     with pytest.raises(Missed):
-        await board.open(Route(instance="gone", placement=ROUTE.placement), CALL)
+        await client.open(Route(instance="gone", placement=ROUTE.placement), CALL)
     for address in (("127.0.0.1", free_port()), None):
-        board.learn(Peer("far", address))
+        client.learn(Peer("far", address))
         with pytest.raises(Missed):
-            await board.open(ROUTE, CALL)
+            await client.open(ROUTE, CALL)
 
 
 @pytest.mark.parametrize("begun", [False, True])
-async def test_a_lost_node_ends_what_waits_for_it(runner, board, begun):
+async def test_a_lost_node_ends_what_waits_for_it(runner, client, begun):
     runner.will(*[b"data: 1\n\n"] * begun)
-    waiting = asyncio.create_task(board.open(ROUTE, CALL))
+    waiting = asyncio.create_task(client.open(ROUTE, CALL))
     await runner.calls.get()
     if begun:
         await (reply := await waiting).read()
         waiting = asyncio.create_task(reply.read())
         await asyncio.sleep(0)
-    board.learn(Peer("far", None))
+    client.learn(Peer("far", None))
     with pytest.raises(Broken, match="far, was lost") as raised:
         await waiting
     assert raised.value.code == "node_lost"
 
 
 @pytest.mark.parametrize("begun", [False, True])
-async def test_leaving_cancels_the_work(runner, board, begun):
+async def test_leaving_cancels_the_work(runner, client, begun):
     runner.will(*[b"data: 1\n\n"] * begun)
-    opening = asyncio.create_task(board.open(ROUTE, CALL))
+    opening = asyncio.create_task(client.open(ROUTE, CALL))
     await runner.calls.get()
     (await opening).close() if begun else opening.cancel()
     await asyncio.wait_for(runner.closed.wait(), 30)
 
 
 @pytest.mark.parametrize("credential", ["", "Bearer ", "Bearer secre", "Bearer sécret"])
-async def test_the_door_needs_the_secret(runner, address, credential):
+async def test_the_server_needs_the_secret(runner, address, credential):
     url = f"http://127.0.0.1:{address[1]}/v1/completions"
     headers = {"Authorization": credential, "x-roost-instance": "i", "x-roost-model": "m"}
     async with aiohttp.request("POST", url, data=CALL.body, headers=headers) as response:
@@ -162,11 +162,11 @@ async def test_the_door_needs_the_secret(runner, address, credential):
     assert runner.calls.empty()
 
 
-async def test_an_upload_and_a_binary_reply_cross_unchanged(runner, board):
+async def test_an_upload_and_a_binary_reply_cross_unchanged(runner, client):
     form = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--b--\r\n'
     runner.streamed, runner.content_type = False, "audio/wav"
     runner.will(b"\0\xff", b"")
-    reply = await board.open(ROUTE, Call("/v1/audio/translations", "m", form, {}))
+    reply = await client.open(ROUTE, Call("/v1/audio/translations", "m", form, {}))
     assert (reply.content_type, await reply.read()) == ("audio/wav", b"\0\xff")
     call = await runner.calls.get()
     assert (call.body, call.content_type) == (form, 'multipart/form-data; boundary="b"')

@@ -1,6 +1,7 @@
-"""The foreground of `roost serve`: bring Roost up, tell the user what it does, take it down."""
+"""Starts Roost on this machine or on a cluster, prints its decisions, and stops it again."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +13,12 @@ from fit.launch import Engine
 from placement.config.catalogue import Catalogue
 from placement.errors import RoostError
 from placement.models import store
+from placement.storage.home import roost_home
 from roost.cli.catalogue_file import describe_changes, profile_notices
 from roost.client import Client, NotRunning
 from roost.doctor.engines import start_notices
 from roost.serving.cluster_options import ClusterOptions
-from roost.serving.listener import Listener, addresses
+from roost.serving.listener import Listener
 from roost.serving.supervision import Supervisor, say
 from serve_apps.engines import config_reader
 from serve_apps.ray.embedded import QUIET_ENVIRONMENT, embedded_ray
@@ -25,7 +27,7 @@ from serve_apps.settings import NodeSettings, RunSettings, StartedFrom
 START_TIMEOUT_S = 180.0
 OTHER_NODES_S = 60.0
 """How long the start waits for the other nodes' runners, once this node's serves."""
-NEWS_S = 0.5
+CONSOLE_POLL_S = 0.5
 
 Servable = Iterator[tuple[str, Engine | None]]
 """Models that can be served, each with the engine that is planned for it, if one is."""
@@ -51,12 +53,10 @@ def serve_here(
     )
 
     def work() -> None:
-        from serve_apps.ray.fleet import Fleet, news, runner_failure, start_serve
+        from serve_apps.ray.fleet import ConsoleReader, Fleet, runner_failure, start_serve
 
-        fleet, client = (
-            Fleet(RunSettings(catalogue=catalogue, settings=settings)),
-            listener.client(),
-        )
+        fleet = Fleet(RunSettings(catalogue=catalogue, settings=settings))
+        client, console = listener.client(), ConsoleReader(fleet.controller)
         try:
             start_serve()
             fleet.reconcile()
@@ -64,12 +64,12 @@ def serve_here(
                 return
             servable = _review(catalogue, client)
             servable = servable if file else _at_least_one(servable)
-            print(addresses(client.url), flush=True)
+            print(_banner(client.url), flush=True)
             serving()
-            supervisor.insist_on(client)
+            supervisor.probe(client)
             threading.Thread(target=_prepare, args=(catalogue, servable), daemon=True).start()
             while not supervisor.stop.is_set():
-                _say_all(news(fleet.controller, NEWS_S))
+                _say_all(console.read(CONSOLE_POLL_S))
         finally:
             fleet.close()
 
@@ -105,15 +105,15 @@ def serve_on_cluster(
                     describe_changes(changes) if changes else "Roost already runs with this file."
                 )
                 return
-            say("The options, the keys or the engines have changed, so Roost is started again.")
+            say("The options, keys, engines or protocol have changed, so Roost is started again.")
             joining.delete(application)
         listener = Listener(options.host, proxy.gateway_port(options.port)).on_free_port()
         run = options.run(catalogue, listener, file)
-        ports = {member.labels.get("roost/port") for member in fleet.live_members()}
+        ports = {node.labels.get("roost/port") for node in fleet.live_nodes()}
         proxy.ensure_serve(listener.host, {str(listener.port), *ports})
-        here = fleet.this_member().settings(run.settings)
+        here = fleet.this_node().settings(run.settings)
         client = Listener(here.host, here.port).client()
-        deployed, stays = joining.Deployed(run), False
+        deployed, keep_running = joining.Deployed(run), False
         try:
             if not _await_gateway(client, deployed.failure, stop):
                 return
@@ -124,18 +124,18 @@ def serve_on_cluster(
             may_grow = launcher_bounds().elastic if autoscale is None else autoscale
             servable = _review(run.catalogue, client, may_grow)
             servable = servable if file else _at_least_one(servable)
-            print(addresses(client.url), flush=True)
+            print(_banner(client.url), flush=True)
             say(proxy.describe())
             if detach:
-                _say_all(deployed.news(0.0))
+                _say_all(deployed.console_lines(0.0))
                 _finish_review(servable)
-                stays = not stop.is_set()
+                keep_running = not stop.is_set()
                 return
             threading.Thread(target=_finish_review, args=(servable,), daemon=True).start()
             while not stop.is_set() and deployed.exists():
-                _say_all(deployed.news(NEWS_S))
+                _say_all(deployed.console_lines(CONSOLE_POLL_S))
         finally:
-            if not stays:
+            if not keep_running:
                 deployed.close()
 
     with joining.joined_ray(address):
@@ -143,10 +143,36 @@ def serve_on_cluster(
         supervisor.run(work)
 
 
+def detach(listener: Listener, serve: Callable[[Callable[[], object]], None]) -> None:
+    """Runs `serve` in a background process. Returns once it calls back to say that it is up."""
+    path = roost_home() / "logs" / f"serve-{listener.port}.log"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sys.stdout.flush()
+    read_end, write_end = os.pipe()
+    with path.open("wb") as log:
+        if (pid := os.fork()) == 0:
+            os.setsid()
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+    if pid == 0:
+        serve(lambda: os.write(write_end, b"."))
+        return
+    os.close(write_end)
+    if not os.read(read_end, 1):
+        raise RoostError(f"it did not start:\n{path.read_text(errors='replace')[-2000:]}")
+    print(_banner(listener.url, f" (pid {pid}). Its log is {path}"))
+
+
+def _banner(url: str, more: str = "") -> str:
+    """What is printed once Roost serves. Scripts read the first line."""
+    return f"Roost is serving at {url}/v1{more}\nIts dashboard is at {url}/"
+
+
 def _await_gateway(
     client: Client, failure: Callable[[], str | None], stop: threading.Event
 ) -> bool:
-    """False if told to stop meanwhile."""
+    """Waits until the gateway is healthy. Returns False if told to stop first."""
     deadline = time.monotonic() + START_TIMEOUT_S
     while not client.healthy():
         if stop.wait(0.03):
@@ -181,7 +207,7 @@ def _review(catalogue: Catalogue, client: Client, may_grow: bool = False) -> Ser
 
 
 def _at_least_one(servable: Servable) -> Servable:
-    """Models that were named on the command line have no file to mend, so one must be sound."""
+    """Without a file there is nothing to fix and apply, so at least one model must be servable."""
     if (first := next(servable, None)) is None:
         raise RoostError("none of the models can be served")
     return chain([first], servable)
@@ -189,12 +215,12 @@ def _at_least_one(servable: Servable) -> Servable:
 
 def _finish_review(servable: Servable) -> dict[str, Engine | None]:
     if not (engines := dict(servable)):
-        say("No model can be served yet. Mend the catalogue, and run `roost apply`.")
+        say("No model can be served yet. Fix the catalogue, and run `roost apply`.")
     return engines
 
 
 def _prepare(catalogue: Catalogue, servable: Servable) -> None:
-    """Fetch here, where the bars show."""
+    """Downloads the models in this process, so that the user sees the progress bars."""
     for name, engine in _finish_review(servable).items():
         try:
             if engine:

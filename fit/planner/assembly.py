@@ -80,12 +80,9 @@ def _placement(
         return tuple([gpu.key for p, gpu in layout.devices if gpu and p.node is node])
 
     fixed_in_ram = launch.cpu_moe > 0 or sum(launch.gpu_layers) < device_set.sizer.all_layers
-    whole = len(device_set.nodes) == 1
-    tiers = (
-        _tiers(job, device_set, sized, gpus_of(device_set.nodes[0]), times)
-        if parks and whole
-        else []
-    )
+    tiers = []
+    if parks and len(device_set.nodes) == 1:
+        tiers = _tiers(job, device_set, sized, gpus_of(device_set.nodes[0]), times)
     first = tiers[0] if tiers else Tier({}, times.wake_s, times.park_s)
 
     def part(node: NodeState) -> Part:

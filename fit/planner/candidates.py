@@ -47,7 +47,7 @@ class ApproxCost:
     """
 
     def __init__(self, job: PlanningJob, sizer: Sizer, frame: Frame, scope: int) -> None:
-        self._job, self._sizer, self._frame, self._outlook = job, sizer, frame, scope
+        self._job, self._sizer, self._frame, self._scope = job, sizer, frame, scope
         full, least = ends(sizer, frame)
         self.device = (sum(full.device_bytes), sum(least.device_bytes))
         self.host = (full.host_bytes, least.host_bytes)
@@ -69,7 +69,7 @@ class ApproxCost:
         full, least = need
         if room >= full:
             return 0.0
-        evict_s = approx_cost_s(pools, full - room, self._outlook)
+        evict_s = approx_cost_s(pools, full - room, self._scope)
         if least == full:
             return evict_s
         sizer = self._sizer
@@ -77,7 +77,7 @@ class ApproxCost:
         context = sizer.least_context + spare * (sizer.full_context - sizer.least_context)
         shrink_s = self._job.prices.context_s(context, sizer.full_context, self._start_s)
         if room < least and shrink_s < evict_s:
-            shrink_s += approx_cost_s(pools, least - room, self._outlook)
+            shrink_s += approx_cost_s(pools, least - room, self._scope)
         return min(evict_s, shrink_s)
 
 
@@ -295,7 +295,7 @@ def _networked(job: PlanningJob, hosts: Iterable[NodeEngine], sizer: Sizer) -> l
 
 
 def _groups(job: PlanningJob, hosts: list[NodeEngine]) -> Iterator[list[NodeEngine]]:
-    """Growing groups of the roomiest nodes, each led by its cheapest node to get the files to."""
+    """Growing groups of the roomiest nodes. The first of each has the files, or can get them."""
     heads = [host for host in hosts if job.has_files(host.node)]
     for count in range(2, min(len(hosts), MAX_NODES_IN_A_SPLIT) + 1) if heads else ():
         head = min(

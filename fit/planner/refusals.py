@@ -50,9 +50,7 @@ def refuse(job: PlanningJob) -> Refusal:
         else:
             # The option is an offload or a split across nodes. It was withheld because the model
             # would fit whole but for residents that may not be moved, so those are the blockers.
-            fixed = [
-                resident for resident in job.cluster.residents.values() if resident.scope == EMPTIED
-            ]
+            fixed = [each for each in job.cluster.residents.values() if each.scope == EMPTIED]
             refusal = _blocked(job, _shortfalls(job, EVICTING), fixed)
     elif unreadable := _unreadable_nodes(job):
         refusal = _short(job, "unknown", _shortfalls(job, EVICTING))
@@ -72,9 +70,7 @@ def _miss(option: Option, rooms: Rooms) -> Shortfall:
 def _blocked(
     job: PlanningJob, misses: Sequence[Shortfall], blockers: Sequence[ResidentCost]
 ) -> Refusal:
-    holds = dict(
-        sorted({(resident.model, resident.hold) for resident in blockers if resident.hold})
-    )
+    holds = dict(sorted({(each.model, each.hold) for each in blockers if each.hold}))
     refusal = _short(job, "blocked", misses)
     return replace(refusal, blockers=tuple(holds), holds=tuple(holds.values()))
 
@@ -112,12 +108,11 @@ def _shortfalls(job: PlanningJob, scope: int) -> list[Shortfall]:
         level, rooms = device_set.levels - 1, device_set.rooms(scope)
         if device_set.offload is not None:
             level = min(level, device_set.first_level(rooms))
-        miss = _tightest(
-            device_set.kind, device_set.step(level).context, device_set.needs(level), rooms
-        )
+        step = device_set.step(level)
+        miss = _tightest(device_set.kind, step.context, device_set.needs(level), rooms)
         if miss.need_bytes <= miss.room_bytes and device_set.frame.stages > 1:
             # The combined room is enough, but each device leaves part of a layer unused.
-            waste = len(device_set.devices) * miss.need_bytes // device_set.step(level).layers
+            waste = len(device_set.devices) * miss.need_bytes // step.layers
             miss = replace(miss, need_bytes=miss.need_bytes + waste)
         if miss.need_bytes <= miss.room_bytes and len(job.request.rules.gpus) > 1:
             # Every GPU listed in `gpus` must take a share, and one of them has no room for it.

@@ -132,10 +132,11 @@ class _PlanSearch:
         return not any(option.total_s == option.cost.load_s for option in self._options)
 
     def _never_whole(self, *whole: CandidateSource) -> bool:
-        """Whether fallbacks are allowed: neither a wait nor unpinning would let it fit whole.
+        """Whether an offload or a split across nodes is allowed, the model not fitting whole.
 
-        The test for pins and priorities ignores other programs' memory. If it used free memory, an
-        offload could turn into a refusal when those programs gave some back.
+        It is not if a wait would make room, or if only pins and priorities are in the way. That
+        second test ignores other programs' memory; otherwise an offload could turn into a refusal
+        when they gave some back.
         """
         job = self._job
         if self._outlook == EMPTIED:
@@ -227,7 +228,8 @@ class _PlanSearch:
     def _with_slack(
         self, device_set: DeviceSet, level: int, needs: list[MemoryNeed], cutoff_s: float
     ) -> Iterator[tuple[DeviceLayout, Eviction]]:
-        """Retries a split that whole layers did not fit: with a layer more a GPU, then all room."""
+        """Retries a split whose layers did not fit: with room for one more layer on each GPU, and
+        then with all the room in the scope."""
         scope, waiters = self._outlook, self._job.prices.waiters
         devices, size = needs[0]
         slack = len(devices) * size // device_set.step(level).layers

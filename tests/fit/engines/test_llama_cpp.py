@@ -1,3 +1,5 @@
+"""llama.cpp's memory estimate: where each byte goes, and the settings that it refuses."""
+
 import pickle
 from dataclasses import replace
 

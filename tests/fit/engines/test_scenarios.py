@@ -1,3 +1,5 @@
+"""Memory that is easy to leave out of an estimate: windows, MLA, projectors and prompt caches."""
+
 from dataclasses import replace
 
 from fit.engines.llama_cpp import host_caches

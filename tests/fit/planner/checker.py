@@ -23,7 +23,7 @@ def residents_of(snapshot):
 
 
 def rooms_after(snapshot, policy, moves):
-    """By (node, key): the room once `moves` are done, worked out from a new imagined sample."""
+    """By (node, key): the room once `moves` are done, worked out from a hypothetical sample."""
     rooms = {}
     for node in snapshot.nodes:
         for pool in (node.ram, *(() if node.unified else node.gpus)):
@@ -142,12 +142,12 @@ def check_launch(snapshot, request, policy, placement):
     assert not offloaded or rules.offload != "never" or rules.fixes_layers
     for part in placement.parts:
         node = nodes[part.node]
-        abilities = node.engines[launch.engine]
-        assert abilities.gpu if part.gpus else abilities.cpu
-        assert len(part.gpus) < 2 or abilities.multi_gpu
-        assert len(placement.parts) < 2 or abilities.multi_node
-        assert not launch.cpu_moe or abilities.expert_offload
-        assert not (on_gpu and partial) or abilities.layer_offload
+        capabilities = node.engines[launch.engine]
+        assert capabilities.gpu if part.gpus else capabilities.cpu
+        assert len(part.gpus) < 2 or capabilities.multi_gpu
+        assert len(placement.parts) < 2 or capabilities.multi_node
+        assert not launch.cpu_moe or capabilities.expert_offload
+        assert not (on_gpu and partial) or capabilities.layer_offload
         if node.unified and part.gpus:
             assert not offloaded
             assert all(tier.drops_weights and {*tier.claims} == {RAM} for tier in placement.tiers)

@@ -1,3 +1,5 @@
+"""Fake machines and drivers, and real process groups, for the probes to read."""
+
 import os
 import signal
 import subprocess
@@ -12,7 +14,7 @@ from tests.support.fake_nvml import FakeNvml
 
 @pytest.fixture
 def machine(tmp_path):
-    """Writes files into the root of an imagined machine with 64 GiB, 60 of them available."""
+    """Writes files into the root of a fake machine with 64 GiB, 60 of them available."""
 
     def write(files=None):
         for name, text in (files or {}).items():

@@ -1,3 +1,5 @@
+"""Reading GPUs through NVML, including drivers and cards that fail."""
+
 import subprocess
 import sys
 
@@ -7,6 +9,8 @@ from fit.snapshot import RAM
 from fit.units import GiB, MiB
 from placement.probes import Prober
 from tests.support.fake_nvml import FakeNvml, card
+
+AS_MPS_SERVER = "open('/proc/self/comm', 'w').write('nvidia-cuda-mps-server'); print(flush=True)"
 
 
 def keys(sample):
@@ -151,7 +155,7 @@ def test_without_nvml_only_a_machine_with_no_gpu_is_a_cpu_node(driver, machine, 
 
 
 @pytest.mark.parametrize("memory_error", ["NotSupported", ""])
-def test_is_one_pool_from_host_ram(driver, machine, group, memory_error):
+def test_a_gb10_is_one_pool_from_host_ram(driver, machine, group, memory_error):
     nvml = driver(card(name="NVIDIA GB10", memory_error=memory_error))
     engine, _ = group()
     nvml.book(engine.pid, {nvml.uuids[0]: 30 * GiB})
@@ -186,3 +190,10 @@ def test_real_gpus_report_their_memory():
     sample = Prober().sample({})
     assert sample.gpus
     assert all(0 < pool.free_bytes <= pool.total_bytes for pool in sample.gpus)
+
+
+def test_under_mps_an_engines_share_is_unknown_and_not_zero(driver, group):
+    gpu = card()
+    (server, _), (engine, _) = group(AS_MPS_SERVER), group()
+    driver(gpu).book(server.pid, {gpu["uuid"]: 9 * GiB})
+    assert gpu["uuid"] not in Prober().sample({"a": engine.pid}).held["a"]

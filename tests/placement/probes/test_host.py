@@ -1,3 +1,5 @@
+"""Reading RAM, cores and an engine's processes, inside and outside cgroup limits."""
+
 import os
 import subprocess
 

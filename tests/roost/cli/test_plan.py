@@ -120,7 +120,7 @@ def test_experts_go_to_ram(plan):
     assert (answer["offloaded"], 0 < answer["cpu_moe"] < 48) == (True, True)
 
 
-def test_imagined_hardware_counts_as_a_trusted_network(plan):
+def test_hypothetical_hardware_counts_as_a_trusted_network(plan):
     _, answer = plan("huge", "nodes: [{name: n, count: 3, ram: 64GiB, gpus: [NVIDIA H100]}]")
     assert gpus(answer) == [("n-1", 0), ("n-2", 0)]
 
@@ -165,7 +165,7 @@ def test_unknown_memory_is_an_unknown_refusal(plan):
         ("ram: 8GiB}, {name: a, ram: 8GiB", ["nodes[1].name", "rename"]),
     ],
 )
-def test_a_bad_hardware_file_exits_2_naming_the_file_the_key_and_the_mend(plan, node, words):
+def test_a_bad_hardware_file_exits_2_naming_the_file_the_key_and_the_fix(plan, node, words):
     code, message = plan("chat", f"nodes: [{{name: a, {node}}}]")
     assert code == 2
     assert all(word in message for word in ["hw.yaml", *words]), message

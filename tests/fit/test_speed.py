@@ -12,6 +12,7 @@ from fit import Engine, Launch, plan_fit, speed
 from fit.cards import NAMED_GPUS, card_of, known_name
 from fit.gpu_pace import FITTED, SELFTEST_PROMPT_TOKENS
 from fit.planner.costs import TYPICAL_INPUT_TOKENS
+from fit.planner.search import DEVICES_PRICED
 from fit.snapshot import Speeds
 from fit.units import GB
 from placement.config.catalogue import Catalogue
@@ -96,7 +97,8 @@ def test_compute_sets_the_prefill_and_bandwidth_the_decode():
 
 
 def test_of_two_cards_with_one_bandwidth_the_planner_takes_the_one_with_more_compute():
-    for names in (["L40", "L40S"], ["L40S", "L40"]):
+    # More cards than the planner prices in full, so its first, approximate ranking must know too.
+    for names in (["L40"] * DEVICES_PRICED + ["L40S", "L40"], ["L40S", "L40"]):
         view = with_cards(*({"name": name, "bandwidth_bytes_s": 864 * GB} for name in names))
         [part] = plan_fit(cluster(view), ask(gguf("8b"))).placement.parts
         assert part.gpus == (f"gpu{names.index('L40S')}",)

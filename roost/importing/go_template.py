@@ -1,7 +1,7 @@
 """Translates Ollama's chat templates, which are Go's, into Jinja for llama.cpp.
 
-It takes the templates of plain conversations. One that deals with tools or thinking is refused,
-since llama.cpp reads a model's tool calls by the format of the model's own template.
+Only templates for plain conversations are translated. One that deals with tools or thinking is
+refused, because llama.cpp parses tool calls according to the model's own template.
 """
 
 import json
@@ -39,7 +39,7 @@ _MERGED = """\
 {%- set go.messages = go.messages + [{"role": m.role, "content": text}] -%}
 {%- endfor -%}
 """
-"""As Ollama does, it joins the system prompts, and merges neighbours that have the same role."""
+"""Begins every translation. Like Ollama, it joins system prompts and merges same-role messages."""
 _TURNS = """\
 {%- set go.system = "" -%}
 {%- for m in go.messages -%}
@@ -53,17 +53,18 @@ TURN
 {%- endif -%}
 {%- endfor -%}
 """
-"""A template with no `.Messages` is of one turn. The last turn ends at its `.Response`."""
+"""Repeats a template that has no `.Messages`, and so describes one turn, for each earlier turn."""
 
 
 class Untranslatable(Exception):
-    """The message names what the template uses."""
+    """Its message names the construct that cannot be translated."""
 
 
 def to_jinja(template: str) -> str:
     if ".Messages" in template:
         return _MERGED + _Translator().translate(template)
     template += "" if ".Response" in template else "{{ .Response }}"
+    # The last turn stops at `.Response`, where the model is to go on.
     turn, last = _Translator().translate(template), _Translator().translate(template, ".Response")
     return _MERGED + _TURNS.replace("TURN\n", turn) + last
 
@@ -130,7 +131,7 @@ class _Translator:
         self._blocks.append(_Block(end, dot))
 
     def _declare(self, name: str) -> str:
-        """Variables live in `go`, because Jinja forgets what a loop sets elsewhere."""
+        """Variables go in a namespace, because Jinja forgets a plain one that a loop sets."""
         self._declared += 1
         self._blocks[-1].variables[name] = f"go.variable{self._declared}"
         return self._blocks[-1].variables[name]
@@ -142,7 +143,7 @@ class _Translator:
         raise Untranslatable(name)
 
     def _command(self, words: list[str]) -> str:
-        """Innermost parentheses first. Each level is a function or a value, then its arguments."""
+        """Translates a Go expression, innermost parentheses first."""
         levels: list[list[str]] = [[]]
         for word in words:
             if word == "(" and len(levels) < MAX_NESTING:
@@ -196,7 +197,7 @@ def _call(words: list[str]) -> str:
 
 
 def _pieces(template: str) -> Iterator[tuple[str, str]]:
-    """Each action with the text before it, trimmed where the actions' dashes say."""
+    """Each `{{ action }}` with the text before it, trimmed as `{{-` and `-}}` ask."""
     at, trim = 0, False
     while True:
         start = template.find("{{", at)

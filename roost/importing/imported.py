@@ -18,14 +18,14 @@ class Imported:
     models: dict[str, Entry] = field(default_factory=dict)
     engines: dict[str, Entry] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
-    """The text of files that the entries name, by absolute path."""
+    """Files to create for the entries, such as chat templates: their text, by absolute path."""
     notes: list[dict[str, str | None]] = field(default_factory=list)
 
     def note(self, model: str | None, message: str) -> None:
         self.notes.append({"model": model, "message": message})
 
     def add(self, name: str, entry: Entry) -> None:
-        """A setting that Roost refuses is left out and noted. Raises `InputError`."""
+        """Drops and notes each invalid setting. Raises `InputError` for a bad name or source."""
         entry = {key: value for key, value in entry.items() if value not in (None, "", [], {})}
         try:
             check_name(name)

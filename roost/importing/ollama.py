@@ -1,6 +1,6 @@
 """Reads an Ollama store: manifests that list layers, and blobs named by their digests.
 
-The weights are used where they lie. Nothing in the store is changed.
+The entries point at the weights in the store. Nothing in the store is changed.
 """
 
 import os
@@ -22,9 +22,9 @@ from roost.importing.imported import MAX_MODELS, Imported
 from serve_apps.engines.command_lines import Entry, layers_on_gpu
 
 MAX_TEXT_BYTES = 1 * MiB
-"""Of a manifest, a template, a system prompt or a list of parameters."""
+"""The largest manifest, template, system prompt or list of parameters that is read."""
 STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models", "/var/lib/ollama/models")
-"""Where Ollama keeps it when run by a user, by its installer's service, and by a distribution's."""
+"""Ollama's store when it runs as a user, as its installer's service, or from a Linux package."""
 
 _KIND = "application/vnd.ollama.image."
 _FILE_KEYS = {"model": "source", "projector": "projector", "draft": "draft"}
@@ -42,7 +42,7 @@ _ARGS = {
     )
 }
 _DEFAULTS = {"top_p": 0.9, "min_p": 0}
-"""Ollama's sampling, where it differs from llama.cpp's."""
+"""Ollama's sampling defaults, where they differ from llama.cpp's."""
 _PENALISED = ("llama", "qwen2", "gemma", "gemma2", "phi2", "phi3", "starcoder2", "granite")
 """Families that Ollama 0.24 runs with a `repeat_penalty` of 1.1 unless they set their own."""
 
@@ -54,7 +54,7 @@ class _Layer(msgspec.Struct, rename="camel"):
     digest: str
 
 
-class _Manifest(msgspec.Struct):
+class _OllamaManifest(msgspec.Struct):
     layers: list[_Layer] | None = None
 
 
@@ -79,7 +79,7 @@ def default_store() -> Path:
 
 
 def read_store(folder: Path, templates: Path) -> Imported:
-    """Translated chat templates are to be kept in the folder `templates`."""
+    """Entries name their translated chat templates in `templates`. The caller writes the files."""
     store = next((f for f in (folder, folder / "models") if (f / "manifests").is_dir()), None)
     if store is None:
         raise InputError(
@@ -93,7 +93,9 @@ def read_store(folder: Path, templates: Path) -> Imported:
     for manifest in manifests:
         name = _name(*manifest.parts[-4:])
         try:
-            imported.add(name, _Model(name, store.absolute(), imported).entry(manifest, templates))
+            imported.add(
+                name, _ManifestReader(name, store.absolute(), imported).entry(manifest, templates)
+            )
         except (InputError, ModelError) as error:
             imported.note(name, f"not imported: {error}")
         except OSError as error:
@@ -102,18 +104,18 @@ def read_store(folder: Path, templates: Path) -> Imported:
 
 
 def _name(host: str, owner: str, model: str, tag: str) -> str:
-    """As `ollama list` shows it, less `:latest`, which Roost ignores in any name."""
+    """The name that `ollama list` shows, without `:latest`, which Roost ignores in any name."""
     name = f"{host}/{owner}/{model}".removeprefix("registry.ollama.ai/").removeprefix("library/")
     return name if tag == "latest" else f"{name}:{tag}"
 
 
-class _Model:
+class _ManifestReader:
     def __init__(self, name: str, store: Path, imported: Imported) -> None:
         self._name, self._store, self._imported = name, store, imported
 
     def entry(self, manifest: Path, templates: Path) -> Entry:
         layers: dict[str, list[Path]] = {}
-        for layer in _decoded(manifest, _Manifest).layers or ():
+        for layer in _decoded(manifest, _OllamaManifest).layers or ():
             if not re.fullmatch(r"sha256[:-][0-9a-fA-F]{64}", layer.digest):
                 raise InputError(f"{manifest} has a layer whose digest is not a SHA-256")
             blob = self._store / "blobs" / layer.digest.replace(":", "-")
@@ -168,12 +170,12 @@ class _Model:
                 entry |= layers_on_gpu(value)
             elif key in _ARGS:
                 args |= {} if key == "num_thread" and value < 1 else {_ARGS[key]: value}
-            elif key != "num_keep":  # It is for cutting a prompt, which Roost never does.
+            elif key != "num_keep":  # Only for truncating prompts, which Roost never does.
                 self._note(f"the parameter {key} is left out")
         return entry | {"args": args}
 
     def _template(self, go: str | None, weights: _Weights) -> str | None:
-        """None to use the one in the weights, as is best wherever that one knows of tools."""
+        """The TEMPLATE as Jinja. None to use the GGUF's own, which is preferred if it has tools."""
         bare = go is None or go.strip() == "{{ .Prompt }}"
         if weights.embeds or (bare and weights.template):
             return None
@@ -196,7 +198,7 @@ class _Model:
 
 @cache
 def _read_weights(blob: Path) -> _Weights:
-    """Models often share their weights."""
+    """Cached, because the variants of a model share one blob."""
     with blob.open("rb") as file:
         header = read_header(file)
     architecture = header.fields().text("general.architecture")

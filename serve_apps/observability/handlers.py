@@ -8,14 +8,14 @@ from placement.hardware import snapshot_json
 from placement.storage.home import roost_home
 from serve_apps.gateway.admin.operations import Operations
 from serve_apps.gateway.errors import json_response
+from serve_apps.observability.dashboard import plots
 from serve_apps.observability.metrics import Metrics
 from serve_apps.observability.overview import overview
-from serve_apps.observability.plots import plots
 from serve_apps.observability.recorder import Recorder
 from serve_apps.observability.trace import TraceWriter
 
 DASHBOARD_WAIT_S = 4.0
-"""Less than the page waits, so that it can tell a silent controller from a silent gateway."""
+"""Shorter than the page's own time-out, so it can tell a hung controller from a hung gateway."""
 
 
 class Observability:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter as Tally
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal
 
 from aiohttp import web
@@ -41,35 +42,23 @@ class Metrics:
         self._status: ClusterStatus | None = None
         self._registry = registry = CollectorRegistry()
         registry.register(self)
-        self._requests = Counter(
-            "roost_requests",
-            "Finished requests, by `ok` or error code.",
-            ("model", "outcome"),
-            registry=registry,
+        counter = partial(Counter, namespace="roost", registry=registry)
+        self._requests = counter(
+            "requests", "Finished requests, by `ok` or error code.", ("model", "outcome")
         )
-        self._cold = Counter(
-            "roost_cold_requests",
+        self._cold = counter(
+            "cold_requests",
             "Answered requests that had to ask the controller for an instance.",
             ("model",),
-            registry=registry,
         )
-        self._tokens = Counter(
-            "roost_tokens",
-            "Tokens of successful requests.",
-            ("model", "direction"),
-            registry=registry,
-        )
-        self._seconds = Counter(
-            "roost_request_seconds",
+        self._tokens = counter("tokens", "Tokens of successful requests.", ("model", "direction"))
+        self._seconds = counter(
+            "request_seconds",
             "The time of finished requests: queued, loading, reading or writing.",
             ("model", "phase"),
-            registry=registry,
         )
-        self._key_requests = Counter(
-            "roost_key_requests",
-            "Finished requests, by the name of their key.",
-            ("key", "outcome"),
-            registry=registry,
+        self._key_requests = counter(
+            "key_requests", "Finished requests, by the name of their key.", ("key", "outcome")
         )
         self._first_byte = Histogram(
             "roost_first_byte_seconds",
@@ -80,23 +69,24 @@ class Metrics:
         )
 
     def count(self, batch: list[RequestRecord]) -> None:
-        alike: dict[tuple[str, str, bool], list[RequestRecord]] = {}
-        for served in batch:
-            alike.setdefault((served.model, served.outcome, served.streamed), []).append(served)
-        for (model, outcome, streamed), group in alike.items():
+        """Groups the records first, because looking up a metric's labels is the slow part."""
+        groups: dict[tuple[str, str, bool], list[RequestRecord]] = {}
+        for record in batch:
+            groups.setdefault((record.model, record.outcome, record.streamed), []).append(record)
+        for (model, outcome, streamed), group in groups.items():
             self._requests.labels(model, outcome).inc(len(group))
-            self._cold.labels(model).inc(sum(served.cold for served in group))
+            self._cold.labels(model).inc(sum(record.cold for record in group))
             if outcome == "ok":
-                self._tokens.labels(model, "input").inc(sum(s.input_tokens for s in group))
-                self._tokens.labels(model, "output").inc(sum(s.output_tokens for s in group))
+                self._tokens.labels(model, "input").inc(sum(r.input_tokens for r in group))
+                self._tokens.labels(model, "output").inc(sum(r.output_tokens for r in group))
             for phase in PHASES:
-                seconds = sum(getattr(served, f"{phase}_s") or 0.0 for served in group)
+                seconds = sum(getattr(record, f"{phase}_s") or 0.0 for record in group)
                 self._seconds.labels(model, phase).inc(seconds)
             first_byte = self._first_byte.labels(model, str(streamed).lower())
-            for served in group:
-                if served.first_byte_s is not None:
-                    first_byte.observe(served.first_byte_s)
-        for labels, count in Tally((s.key, s.outcome) for s in batch if s.key).items():
+            for record in group:
+                if record.first_byte_s is not None:
+                    first_byte.observe(record.first_byte_s)
+        for labels, count in Tally((r.key, r.outcome) for r in batch if r.key).items():
             self._key_requests.labels(*labels).inc(count)
 
     async def serve(self, _: web.Request) -> web.Response:
@@ -108,7 +98,7 @@ class Metrics:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     def collect(self) -> Iterator[Metric]:
-        """Without the controller the cluster's gauges are left out, never repeated stale."""
+        """Called by the registry. Without the controller, gauges are omitted, not left stale."""
         status = self._status
         yield CounterMetricFamily(
             "roost_trace_dropped_rows", "Requests that the disk did not take.", self._dropped()

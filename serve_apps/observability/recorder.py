@@ -1,27 +1,47 @@
-"""Turning finished requests into figures, off the path of their replies."""
+"""Turns finished requests into records of their times and token counts.
+
+The gateway only queues each outcome. The records are made later and in batches, so that they delay
+no reply, and go to the sinks: the metrics, the trace, the request log and the keys' usage.
+"""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from serve_apps.apis import APIS
 from serve_apps.gateway.inference import RequestOutcome
-from serve_apps.observability import tokens
 from serve_apps.runner.engine_replies import EventStream
 
 DELAY_S = 0.25
 BATCH = 32
-"""Small, so that working through one holds up no stream for long."""
+"""Kept small, because a batch is processed on the event loop that relays the streams."""
 HEAD_BYTES = 1024
 TAIL_BYTES = 1536
-"""Counts stand at one end of a reply or the other."""
+"""Engines put token counts at the start or the end of a reply, so only those are searched."""
 PHASES = ("queued", "loading", "reading", "writing")
-"""What a request's time is split into."""
+"""The parts of a request's time. An engine reads the prompt, and writes the answer."""
+
+CHARACTERS_PER_TOKEN = 4
+PROMPT_KEYS = (
+    *("messages", "prompt", "input", "system", "instructions", "tools"),
+    *("query", "documents"),
+)
+MEDIA_KEYS = frozenset({"image_url", "input_audio", "source", "file_data"})
+WALK_LIMIT = 20_000
+"""The most JSON values that an estimate visits, which bounds its time for a huge request."""
+
+# Generated text cannot match, because a quote inside a JSON string follows a backslash.
+_COUNT = re.compile(
+    rb'"((?:prompt|completion|input|output|cache_read_input)_tokens|(?:prompt|cache|predicted)_n)"'
+    rb": ?(\d{1,9})\b"
+)
+_WRITING_MS = re.compile(rb'"predicted_ms": ?(\d{1,12}(?:\.\d+)?)[,}]')
 
 
 class RequestRecord(NamedTuple):
-    """All that is kept of a request."""
+    """All that is kept of a request. After the first, the fields are the trace's columns."""
 
     arrived_at: float
     model: str
@@ -43,7 +63,7 @@ class RequestRecord(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        """A client that stops an answer is no failure, but one that gave up waiting for it is."""
+        """A client that leaves counts as a failure only if its answer had not begun."""
         stopped = self.outcome == "client_left" and self.first_byte_s is not None
         return self.outcome != "ok" and not stopped
 
@@ -67,27 +87,31 @@ class Recorder:
             return
         self._timer.cancel()
         pending, self._pending, self._timer = self._pending, [], None
-        batch = [self._served(outcome, ended_at) for outcome, ended_at in pending]
+        batch = [self._record(outcome, ended_at) for outcome, ended_at in pending]
         for sink in self.sinks:
             sink(batch)
 
-    def _served(self, outcome: RequestOutcome, ended_at: float) -> RequestRecord:
+    def _record(self, outcome: RequestOutcome, ended_at: float) -> RequestRecord:
         ends = outcome.head[:HEAD_BYTES] + b"\0" + outcome.tail[-TAIL_BYTES:]
-        read, written = tokens.reported(ends)
-        code = "ok" if outcome.code == "client_left" and _had_it_all(outcome) else outcome.code
+        read, written = reported_tokens(ends)
+        code = (
+            "ok"
+            if outcome.code == "client_left" and _stream_was_complete(outcome)
+            else outcome.code
+        )
         if code != "ok":
             written = None
         estimated = read is None or written is None
         if written is None:
-            # A stream has about a token in each event. A request that got nothing would have been
-            # answered at some length on better hardware, so it borrows its model's last one.
+            # A stream has about one token in each event. A request that got no answer takes the
+            # length of its model's last one, so that a replay of the trace counts it as demand.
             written = outcome.events or self._last_output.get(outcome.model, 1)
         if code == "ok":
             self._last_output[outcome.model] = written
         return RequestRecord(
             outcome.arrived_at,
             outcome.model,
-            tokens.estimated_input(outcome.request) if read is None else read,
+            estimated_input_tokens(outcome.request) if read is None else read,
             written,
             outcome.first_byte_s,
             ended_at - outcome.arrived_at,
@@ -105,7 +129,7 @@ class Recorder:
 def _engine_times(
     outcome: RequestOutcome, ended_at: float, reply: bytes
 ) -> tuple[float | None, float]:
-    """What is left of a request's time after its waits, as reading and writing."""
+    """Splits the time that a request did not spend waiting into reading and writing."""
     waits = outcome.waits
     rest_s = max(0.0, ended_at - outcome.arrived_at - waits.queued_s - waits.loading_s)
     writing_s: float | None
@@ -113,13 +137,48 @@ def _engine_times(
         writing_s = ended_at - outcome.first_token_at
     elif outcome.request.get("stream") is True or not APIS[outcome.path].output_limits:
         writing_s = 0.0
-    elif (writing_s := tokens.reported_writing_s(reply)) is None:
+    elif (writing_s := _reported_writing_s(reply)) is None:
         return None, rest_s
     return max(0.0, rest_s - writing_s), min(writing_s, rest_s)
 
 
-def _had_it_all(outcome: RequestOutcome) -> bool:
-    """Clients hang up at a stream's last event, which can be before the engine has closed it."""
+def _stream_was_complete(outcome: RequestOutcome) -> bool:
+    """Clients hang up on a stream's last event, sometimes before the engine has closed it."""
     events = EventStream(outcome.path)
     events.feed(outcome.tail)
     return events.finished
+
+
+def reported_tokens(reply: bytes) -> tuple[int | None, int | None]:
+    """Input and output tokens from OpenAI's or Anthropic's `usage` or llama.cpp's `timings`."""
+    counts = {key: int(value) for key, value in _COUNT.findall(reply)}
+    if b"prompt_tokens" in counts:
+        return counts[b"prompt_tokens"], counts.get(b"completion_tokens", 0)
+    if b"prompt_n" in counts:
+        return counts[b"prompt_n"] + counts.get(b"cache_n", 0), counts.get(b"predicted_n")
+    if (fresh := counts.get(b"input_tokens")) is not None:
+        return fresh + counts.get(b"cache_read_input_tokens", 0), counts.get(b"output_tokens")
+    return None, counts.get(b"output_tokens")
+
+
+def _reported_writing_s(reply: bytes) -> float | None:
+    """The time in which the answer was generated, from llama.cpp's `timings`."""
+    found = _WRITING_MS.search(reply)
+    return float(found[1]) / 1000 if found else None
+
+
+def estimated_input_tokens(request: dict[str, Any]) -> int:
+    """Estimates from the length of the prompt's text. Images and audio are not counted."""
+    values = [request[key] for key in PROMPT_KEYS if key in request]
+    characters = 0
+    for value in values:
+        room = WALK_LIMIT - len(values)
+        if isinstance(value, str):
+            characters += len(value)
+        elif isinstance(value, list) and value and isinstance(value[0], int):
+            characters += len(value) * CHARACTERS_PER_TOKEN
+        elif isinstance(value, list):
+            values += value[:room]
+        elif isinstance(value, dict) and len(value) <= room:
+            values += [item for key, item in value.items() if key not in MEDIA_KEYS]
+    return max(1, characters // CHARACTERS_PER_TOKEN)

@@ -24,29 +24,29 @@ class RequestLog:
 
     def finished(self, batch: list[RequestRecord]) -> None:
         slow_s = self._slow_s()
-        for served in batch:
-            if served.failed or served.total_s >= slow_s:
-                times = ((name, getattr(served, f"{name}_s")) for name in ("total", *PHASES))
+        for record in batch:
+            if record.failed or record.total_s >= slow_s:
+                times = ((name, getattr(record, f"{name}_s")) for name in ("total", *PHASES))
                 self._write(
-                    "failed" if served.failed else "slow",
-                    key=served.key,
-                    model=served.model,
-                    outcome=served.outcome,
+                    "failed" if record.failed else "slow",
+                    key=record.key,
+                    model=record.model,
+                    outcome=record.outcome,
                     **{name: None if s is None else f"{s:.2f}s" for name, s in times},
                 )
 
-    def refused(self, visit: RequestInfo, route: str, code: str) -> None:
-        """For a request that was turned away before it could wait for anything."""
-        self._write("refused", key=visit.key, model=visit.model, outcome=code, route=route)
+    def refused(self, request: RequestInfo, route: str, code: str) -> None:
+        """Logs a request that was refused before routing, which therefore has no times."""
+        self._write("refused", key=request.key, model=request.model, outcome=code, route=route)
 
-    def _write(self, how: str, **fields: str | None) -> None:
-        line = " ".join((f"request {how}:", *(f"{k}={_value(v)}" for k, v in fields.items())))
+    def _write(self, kind: str, **fields: str | None) -> None:
+        line = " ".join((f"request {kind}:", *(f"{k}={_value(v)}" for k, v in fields.items())))
         self._file.write(line)
         self._show(line)
 
 
 def _value(text: str | None) -> str:
-    """Quoted where it must be, as in logfmt."""
+    """A value as logfmt writes it: quoted only if it has to be."""
     if not text:
         return "-"
     plain = text.isprintable() and not any(character in text for character in ' "=\\')

@@ -1,7 +1,7 @@
 """The trace of this gateway's requests, as CSV files that `roost simulate` reads.
 
-Each file begins with a header that names its columns, which tells its version: the first ended at
-`estimated`. Rows are in order of completion.
+Each file begins with a header, which also tells the format's version: in version 1 the last column
+is `estimated`. Rows are in order of completion.
 """
 
 import asyncio
@@ -23,14 +23,14 @@ HEADER = ",".join(("time_s", *RequestRecord._fields[1:])).encode() + b"\n"
 FILE_BYTES = 4 * MiB
 FOLDER_BYTES = 64 * MiB
 BACKLOG_ROWS = 20_000
-"""Rows kept while the disk is slow."""
+"""The most rows that wait in memory for a slow disk. Later ones are dropped."""
 WRITE_PERIOD_S = 0.5
 
 
 class TraceWriter:
     def __init__(self, folder: Path, node: str) -> None:
         self.dropped = 0
-        """Rows that the disk did not take."""
+        """How many rows were lost to a slow or full disk."""
         self._folder = folder
         self._run = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{quote(node, safe='')[:64]}-{os.getpid()}"
         self._began_at = time.monotonic()
@@ -51,29 +51,29 @@ class TraceWriter:
         self._rows += len(batch)
         self._csv.writerows(
             (
-                f"{served.arrived_at - self._began_at:.3f}",
-                served.model,
-                served.input_tokens,
-                served.output_tokens,
-                _seconds(served.first_byte_s),
-                _seconds(served.total_s),
-                served.outcome,
-                int(served.cold),
-                int(served.streamed),
-                int(served.estimated),
-                served.key,
-                _seconds(served.queued_s),
-                _seconds(served.loading_s),
-                _seconds(served.reading_s),
-                _seconds(served.writing_s),
+                f"{record.arrived_at - self._began_at:.3f}",
+                record.model,
+                record.input_tokens,
+                record.output_tokens,
+                _seconds(record.first_byte_s),
+                _seconds(record.total_s),
+                record.outcome,
+                int(record.cold),
+                int(record.streamed),
+                int(record.estimated),
+                record.key,
+                _seconds(record.queued_s),
+                _seconds(record.loading_s),
+                _seconds(record.reading_s),
+                _seconds(record.writing_s),
             )
-            for served in batch
+            for record in batch
         )
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._keep_writing())
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
-        """This run's files, as one."""
+        """Sends all of this run's files as one CSV document."""
         await asyncio.shield(self.save())
         response = web.StreamResponse(headers={"Content-Type": "text/csv; charset=utf-8"})
         await response.prepare(request)
@@ -101,7 +101,7 @@ class TraceWriter:
                 self.dropped += rows
 
     def _write(self, rows: bytes) -> None:
-        """Whole rows or nothing, even if the disk fills half way."""
+        """Appends all of the rows or none, even if the disk fills during the write."""
         path = self._path(self._part)
         size = path.stat().st_size if path.exists() else 0
         if size and size + len(rows) > FILE_BYTES:
@@ -118,7 +118,7 @@ class TraceWriter:
             raise
 
     def _make_room(self) -> None:
-        """Delete the oldest files, of any run, until a full new one fits. Copies are left alone."""
+        """Deletes the oldest traces of any run until a new file fits. Renamed files are kept."""
         ours = self._folder.glob("[0-9]*T[0-9]*Z-*-[0-9][0-9][0-9][0-9][0-9][0-9].csv")
         stats = {path: path.stat() for path in ours}
         kept = FILE_BYTES

@@ -16,14 +16,8 @@ from placement.config.yaml_tree import TreeError, read_tree
 from placement.errors import InputError, ModelError
 from placement.models import store
 from placement.models.store.folders import entries_under
-from roost.cli.catalogue_file import (
-    add_file_options,
-    apply_if_served,
-    next_step,
-)
-from roost.cli.options import (
-    config_file,
-)
+from roost.cli.catalogue_file import add_file_options, apply_if_served, next_step
+from roost.cli.options import config_file
 from roost.cli.printing import printable, warn
 from roost.client import Client
 from serve_apps.engines import config_reader

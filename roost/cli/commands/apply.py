@@ -7,9 +7,7 @@ from typing import Any
 
 from placement.errors import InputError
 from roost.cli.catalogue_file import as_written, describe_changes, profile_notices, send
-from roost.cli.options import (
-    add_json_option,
-)
+from roost.cli.options import add_json_option
 from roost.client import Client, add_url_argument
 
 

@@ -18,9 +18,7 @@ from charset_normalizer import from_bytes
 
 from fit.units import MiB, format_duration
 from placement.errors import InputError
-from roost.cli.options import (
-    add_json_option,
-)
+from roost.cli.options import add_json_option
 from roost.client import Client, Refused, add_url_argument
 
 MAX_JOBS = 256

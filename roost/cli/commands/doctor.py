@@ -8,11 +8,7 @@ import sys
 
 from placement.config.catalogue import Catalogue, load_catalogue
 from placement.errors import RoostError
-from roost.cli.options import (
-    add_config_option,
-    add_json_option,
-    optional_config_file,
-)
+from roost.cli.options import add_config_option, add_json_option, optional_config_file
 from serve_apps.engines.checks import Finding
 
 

@@ -8,14 +8,8 @@ from placement.config.catalogue.editing import Draft, editing
 from placement.config.catalogue.names import folded
 from placement.errors import InputError
 from placement.storage.files import replace_file
-from roost.cli.catalogue_file import (
-    add_file_options,
-    apply_if_served,
-    next_step,
-)
-from roost.cli.options import (
-    config_file,
-)
+from roost.cli.catalogue_file import add_file_options, apply_if_served, next_step
+from roost.cli.options import config_file
 from roost.cli.printing import printable
 from roost.client import Client
 from roost.importing import llama_swap, ollama

@@ -9,9 +9,7 @@ from typing import Any
 
 from placement.storage.home import roost_state
 from placement.storage.named_keys import KeyStore, digest, new_key
-from roost.cli.options import (
-    add_json_option,
-)
+from roost.cli.options import add_json_option
 from roost.client import Client, NotRunning, add_url_argument
 
 ACTIONS = {

@@ -11,14 +11,8 @@ from placement.config.catalogue import load_catalogue
 from placement.errors import InputError
 from placement.models.store.usage import files_bytes, folder_bytes, holdings_of, unused_conversions
 from placement.storage.home import roost_home
-from roost.cli.catalogue_file import (
-    add_file_options,
-    is_served,
-    served_file,
-)
-from roost.cli.options import (
-    config_file,
-)
+from roost.cli.catalogue_file import add_file_options, is_served, served_file
+from roost.cli.options import config_file
 from roost.cli.printing import aligned, printable
 from roost.client import Client, NotRunning, Refused
 
@@ -46,11 +40,8 @@ def _from_status(client: Client) -> Json:
         models = client.status()["models"]
     except NotRunning as error:
         raise InputError(f"{error} Or name a models.yaml with --config.") from None
-    return {
-        "models": [
-            {"name": m["name"], "state": m["state"], "problem": m["problem"]} for m in models
-        ]
-    }
+    rows = [{"name": m["name"], "state": m["state"], "problem": m["problem"]} for m in models]
+    return {"models": rows}
 
 
 def _from_file(file: Path, client: Client) -> Json:

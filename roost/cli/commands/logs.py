@@ -9,10 +9,7 @@ from typing import Any
 from placement.config.catalogue import load_catalogue
 from placement.errors import InputError, RoostError
 from placement.storage.home import roost_home
-from roost.cli.options import (
-    DEFAULT_CONFIG,
-    add_json_option,
-)
+from roost.cli.options import DEFAULT_CONFIG, add_json_option
 from roost.cli.printing import printable
 from roost.client import Client, NotRunning, add_url_argument
 from serve_apps.engines.process.log import read_logs

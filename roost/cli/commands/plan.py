@@ -5,11 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from roost.cli.options import (
-    add_config_option,
-    add_json_option,
-    config_file,
-)
+from roost.cli.options import add_config_option, add_json_option, config_file
 from roost.cli.plan_text import render
 
 EXIT_REFUSED = 3

@@ -15,11 +15,7 @@ from placement.errors import InputError, ModelError
 from placement.models.store import fetch, inspect
 from placement.models.store.fetching import verified_digest
 from placement.models.store.sources import concerning
-from roost.cli.options import (
-    add_config_option,
-    add_json_option,
-    config_file,
-)
+from roost.cli.options import add_config_option, add_json_option, config_file
 from serve_apps.engines import config_reader
 
 

@@ -10,14 +10,8 @@ from placement.config.catalogue import Catalogue, ModelSpec, catalogue_of, load_
 from placement.config.catalogue.editing import editing
 from placement.errors import InputError
 from placement.models.store import usage
-from roost.cli.catalogue_file import (
-    add_file_options,
-    apply_if_served,
-)
-from roost.cli.options import (
-    config_file,
-    optional_config_file,
-)
+from roost.cli.catalogue_file import add_file_options, apply_if_served
+from roost.cli.options import config_file, optional_config_file
 from roost.client import Client
 
 

@@ -11,9 +11,7 @@ from placement.config.quantities import parse_size
 from placement.errors import InputError, RoostError
 from placement.models.store.folders import entries_under
 from placement.storage.home import roost_home
-from roost.cli.options import (
-    DEFAULT_CONFIG,
-)
+from roost.cli.options import DEFAULT_CONFIG
 from roost.cli.printing import warn
 from roost.serving.cluster_options import ClusterOptions
 from roost.serving.listener import Listener

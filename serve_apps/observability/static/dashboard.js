@@ -11,7 +11,7 @@ const $ = (id) => document.getElementById(id);
 const keys = { api: sessionStorage.getItem("roost-api-key") ?? "", admin: "" };
 const hues = new Map();
 const operating = new Set();
-const slots = [];
+const instanceRows = [];
 let latest = null;
 
 // Talking to Roost
@@ -39,19 +39,19 @@ const explain = (error) => (error instanceof Refused ? error.message : NO_ANSWER
 
 /** Resolves to the key that was typed, or to "" if none was. */
 function askForKey(title, reason, { optional }) {
-  const gate = $("gate");
-  $("gate-title").textContent = title;
-  $("gate-reason").textContent = reason;
-  $("gate-cancel").hidden = !optional;
-  $("key").value = gate.returnValue = "";
-  gate.showModal();
+  const dialog = $("key-dialog");
+  $("key-dialog-title").textContent = title;
+  $("key-dialog-reason").textContent = reason;
+  $("key-dialog-cancel").hidden = !optional;
+  $("key").value = dialog.returnValue = "";
+  dialog.showModal();
   return new Promise((resolve) => {
-    const closed = () => resolve(gate.returnValue ? $("key").value.trim() : "");
-    gate.addEventListener("close", closed, { once: true });
+    const closed = () => resolve(dialog.returnValue ? $("key").value.trim() : "");
+    dialog.addEventListener("close", closed, { once: true });
   });
 }
 
-/** Calls a route that may need the admin key, and asks for that until it is right or refused. */
+/** Calls a route that may need the admin key, and asks for it until it is right or the user cancels. */
 async function callAsAdmin(path, body) {
   for (;;) {
     try {
@@ -70,7 +70,7 @@ const get = async (path) => (await call(path, { signal: AbortSignal.timeout(POLL
 async function poll() {
   try {
     latest = await get("roost/overview");
-    showLink("live", "");
+    showConnection("live", "");
   } catch (error) {
     if (error.code === "invalid_api_key") {
       const reason = keys.api ? "That key was not accepted." : "This Roost needs an API key.";
@@ -79,7 +79,7 @@ async function poll() {
       return poll();
     }
     const state = error.code === "controller_unavailable" ? "no controller" : "away";
-    showLink(state, error instanceof Refused ? error.message : "Roost does not answer.");
+    showConnection(state, error instanceof Refused ? error.message : "Roost does not answer.");
   }
   if (latest) draw();
 }
@@ -120,6 +120,7 @@ async function showLog(model) {
 
 // Drawing. Rows are updated in place, so that focus, selections and clicks survive a refresh.
 
+/** Gives `parent` one row for each item, reusing rows by key and cloning new ones from a template. */
 function sync(parent, items, keyOf, update, template = parent.id) {
   const old = new Map([...parent.children].map((row) => [row.dataset.key, row]));
   const rows = items.map((item, index) => {
@@ -148,7 +149,7 @@ function fill(row, values) {
   }
 }
 
-/** A model keeps its hue while it is resident, and a newcomer takes the least used one. */
+/** A model keeps its hue while it is resident, and a new one takes the least used one. */
 function assignHues(names) {
   for (const name of hues.keys()) if (!names.includes(name)) hues.delete(name);
   for (const name of names) {
@@ -168,12 +169,12 @@ const byPosition = (_, index) => index;
 const facts = (...parts) => parts.filter(Boolean).join(" · ");
 const sum = (items, field) => items.reduce((total, item) => total + item[field], 0);
 
-function showLink(state, outage) {
-  if (state !== "away" && $("link").dataset.state === "away") {
+function showConnection(state, outage) {
+  if (state !== "away" && $("connection").dataset.state === "away") {
     if ($("refusal").firstChild.textContent.endsWith(NO_ANSWER)) showRefusal("");
     if ($("failure").textContent === NO_ANSWER) $("failure").textContent = "";
   }
-  $("link").textContent = $("link").dataset.state = state;
+  $("connection").textContent = $("connection").dataset.state = state;
   if ($("outage").textContent !== outage) $("outage").textContent = outage;
   document.querySelector("main").classList.toggle("stale", Boolean(outage));
 }
@@ -184,24 +185,24 @@ function showRefusal(text) {
 }
 
 /**
- * Gives each instance a row that it keeps. One that ends leaves its row behind, marked as gone,
- * and that is reused or removed only after a while, and never under the pointer.
+ * Keeps each instance in the same row, so that its Unload button does not move. The row of one that
+ * has ended is marked as gone, and is reused or removed only after GONE_MS, when not hovered over.
  */
 function placeInstances(instances) {
   const now = performance.now();
   const unplaced = new Map(instances.map((each) => [`${each.node} ${each.id}`, each]));
-  for (const slot of slots) {
-    if (!slot.gone) slot.shownAt = now;
-    slot.instance = unplaced.get(slot.key) ?? slot.instance;
-    slot.gone = !unplaced.delete(slot.key);
+  for (const row of instanceRows) {
+    if (!row.gone) row.shownAt = now;
+    row.instance = unplaced.get(row.key) ?? row.instance;
+    row.gone = !unplaced.delete(row.key);
   }
-  const aimedAt = matchMedia("(hover: hover)").matches && $("instances").matches(":hover");
-  const isFree = (slot) => slot.gone && !aimedAt && now - slot.shownAt > GONE_MS;
+  const hovered = matchMedia("(hover: hover)").matches && $("instances").matches(":hover");
+  const isFree = (row) => row.gone && !hovered && now - row.shownAt > GONE_MS;
   for (const [key, instance] of unplaced) {
-    const free = slots.findIndex(isFree);
-    slots[free < 0 ? slots.length : free] = { key, instance, shownAt: now, gone: false };
+    const free = instanceRows.findIndex(isFree);
+    instanceRows[free < 0 ? instanceRows.length : free] = { key, instance, shownAt: now, gone: false };
   }
-  while (slots.length && isFree(slots.at(-1))) slots.pop();
+  while (instanceRows.length && isFree(instanceRows.at(-1))) instanceRows.pop();
 }
 
 function draw() {
@@ -215,7 +216,7 @@ function draw() {
   });
   sync($("bars"), bars, byPosition, drawBar);
   placeInstances(instances);
-  sync($("instances"), slots, (slot) => slot.key, drawInstance);
+  sync($("instances"), instanceRows, (row) => row.key, drawInstance);
   sync($("queue"), queue, (entry) => entry.model, (row, { model, count, reason }) =>
     fill(row, { model, count, reason }),
   );
@@ -231,7 +232,7 @@ function draw() {
   $("more").textContent = hidden > 0 ? `${hidden} more. Filter to find them.` : "";
 }
 
-/** The chosen model stays if it breaks, so that a prompt never goes to another one unasked. */
+/** The selected model stays listed even if it fails, so that the selection never changes by itself. */
 function drawChoices(models) {
   const offered = ({ name, task, problem }) =>
     (task === "generate" && !problem) || name === $("choice").value;
@@ -271,8 +272,8 @@ function drawInstance(row, { instance, gone }) {
   const meter = row.querySelector("progress");
   meter.hidden = gone || progress === null;
   meter.value = progress ?? 0;
-  const needless = gone || pinned || state === "stopping";
-  drawAction(row, "unload", { model, instance: id }, needless, `${model} on ${instance.node}`);
+  const disabled = gone || pinned || state === "stopping";
+  drawAction(row, "unload", { model, instance: id }, disabled, `${model} on ${instance.node}`);
 }
 
 function drawModel(row, model) {
@@ -289,9 +290,9 @@ function drawModel(row, model) {
   log.onclick = () => showLog(name);
 }
 
-function drawAction(row, action, target, needless, subject) {
+function drawAction(row, action, target, disabled, subject) {
   const button = row.querySelector(`.${action}`);
-  button.disabled = needless || operating.has(operation(action, target));
+  button.disabled = disabled || operating.has(operation(action, target));
   button.ariaLabel = `${button.textContent} ${subject}`;
   button.onclick = () => operate(action, target);
 }
@@ -305,7 +306,7 @@ function drawPlot(row, { title, summary, top, since, steps }) {
 }
 
 async function plot() {
-  // A failure here is one that `poll` shows.
+  // Errors are ignored here, because `poll` meets and shows the same ones.
   const history = await get("roost/history").catch(() => null);
   if (history) sync($("plots"), history.plots, (each) => each.title, drawPlot);
 }

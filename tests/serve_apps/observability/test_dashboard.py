@@ -11,8 +11,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from fit.units import GiB
+from serve_apps.observability.dashboard import plots
 from serve_apps.observability.overview import overview
-from serve_apps.observability.plots import plots
 from tests.serve_apps.observability.cases import (
     ADMIN_KEY,
     API_KEY,
@@ -62,7 +62,7 @@ def give(page, label, key):
 
 def sign_in(page):
     give(page, "API key", API_KEY)
-    expect(page.locator("#link")).to_have_text("live")
+    expect(page.locator("#connection")).to_have_text("live")
 
 
 def ask(page, model, prompt):
@@ -249,7 +249,7 @@ def test_an_outage_is_shown_and_nothing_of_it_stays(page):
     for alert in ("#outage", "#refusal", "#failure"):
         expect(page.locator(alert)).to_contain_text("not answer")
     page.unroute("**/{roost,v1}/**")
-    expect(page.locator("#link")).to_have_text("live")
+    expect(page.locator("#connection")).to_have_text("live")
     expect(page.locator(".alert:visible")).to_have_count(0)
 
 
@@ -262,7 +262,7 @@ def test_a_controller_that_hangs_is_not_taken_for_all_of_roost(page, roost):
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             controller.resume()
-    expect(page.locator("#link")).to_have_text("live")
+    expect(page.locator("#connection")).to_have_text("live")
 
 
 def test_a_suspended_engine_does_not_read_ready(page, roost):
@@ -278,7 +278,7 @@ def test_a_suspended_engine_does_not_read_ready(page, roost):
     expect(row.locator(".pill")).to_have_text("ready")
 
 
-def test_a_row_tells_each_device_apart_and_says_when_engines_take_turns(page):
+def test_a_row_tells_each_device_apart_and_says_when_engines_share_the_cores(page):
     status = busy_status("big")
     status["instances"][0]["pause"] = "taking turns"
     status["lost_nodes"].append({"name": "b", "lost_s": 300.0})

@@ -12,8 +12,13 @@ from placement.simulator.traces.trace import read_trace
 from placement.storage.log_file import LogFile
 from serve_apps.calls import Waits
 from serve_apps.gateway.inference import RequestOutcome
-from serve_apps.observability import tokens, trace
-from serve_apps.observability.recorder import Recorder, RequestRecord
+from serve_apps.observability import trace
+from serve_apps.observability.recorder import (
+    Recorder,
+    RequestRecord,
+    estimated_input_tokens,
+    reported_tokens,
+)
 from serve_apps.observability.request_log import RequestLog
 
 ROW = RequestRecord(0.0, 'a, "b"', 10, 20, 0.1, 0.2, "ok", False, True, False)
@@ -117,7 +122,7 @@ async def test_traces_of_both_versions_open(tmp_path):
 
 def test_generated_text_cannot_pose_as_a_count():
     reply = {"content": '"usage": {"prompt_tokens": 5, "completion_tokens": 5}'}
-    assert tokens.reported(json.dumps(reply).encode()) == (None, None)
+    assert reported_tokens(json.dumps(reply).encode()) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +134,7 @@ def test_generated_text_cannot_pose_as_a_count():
     ],
 )
 def test_estimates_of_a_prompt(request_, expected):
-    assert tokens.estimated_input(request_) == expected
+    assert estimated_input_tokens(request_) == expected
 
 
 async def test_the_folder_is_bounded_and_each_file_stands_alone(tmp_path, monkeypatch):

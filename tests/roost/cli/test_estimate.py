@@ -1,3 +1,5 @@
+"""`roost estimate`: its options, its figures and its errors."""
+
 import json
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Ollama stores written by hand, for what the real one in test_real_ollama.py cannot make."""
+"""Writes Ollama stores directly, for cases that the Ollama in test_real_ollama.py cannot make."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""`roost import`. test_real_ollama.py holds it to Ollama itself."""
+"""`roost import`. test_real_ollama.py compares its result with Ollama itself."""
 
 import json
 import sys

@@ -59,7 +59,7 @@ def running_ollama(folder):
         server = subprocess.Popen([program, "serve"], env=env, stdout=log, stderr=log)
     try:
         eventually(lambda: run("list").returncode == 0, 60)
-        # Quantised, two builds of llama.cpp round differently, and part where two tokens tie.
+        # With quantised weights, two llama.cpp builds round differently and diverge at ties.
         weights = store.fetch(ModelSpec(source=f"hf://{SMOL}"), "llama.cpp").path
         files = {name: f"FROM {weights}\n{text}" for name, text in MODELFILES.items()}
         for name, text in (files | {"embed": f"FROM {minilm_gguf()}"}).items():

@@ -50,7 +50,7 @@ def status(*nodes, **sections):
 
 
 def busy_status(name=HOSTILE):
-    """`name` stands in every place that holds a user's text."""
+    """Has `name` in every field that can hold text from a user."""
     reading = {"running": 1, "stage": "prefill", "done_tokens": 1500, "total_tokens": 2000}
     return status(
         node(

@@ -1,3 +1,5 @@
+"""One real Roost, with keys and a --ram cap, that all the tests of this folder share."""
+
 import shutil
 
 import pytest

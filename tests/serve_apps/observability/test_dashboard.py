@@ -42,7 +42,7 @@ def browser():
 
 @pytest.fixture
 def page(browser, roost):
-    """At the question for the key. No test may cause a script error or an outside request."""
+    """A page that is asking for the key. A script error or an outside request fails the test."""
     page, faults = browser.new_page(), []
     page.on("pageerror", faults.append)
     page.on("console", lambda m: "Content Security Policy" in m.text and faults.append(m.text))
@@ -76,7 +76,7 @@ def stub(page, path, body, **options):
 
 
 def show(page, status):
-    """The page is given `status` as it stands at each poll."""
+    """Answers each of the page's polls from `status`, which the test may then change."""
     page.route("**/roost/overview", lambda route: route.fulfill(json=overview(status)))
 
 

@@ -86,7 +86,7 @@ async def test_figures_arrive_without_being_asked_for():
 async def test_time_is_split_only_where_it_is_known(request_, fields, reading_s, writing_s):
     ended = outcome(request_, waits=Waits(queued_s=1.0, loading_s=2.0), **fields)
     ended.arrived_at = 100.0
-    row = Recorder()._served(ended, ended_at=110.0)
+    row = Recorder()._record(ended, ended_at=110.0)
     assert (row.queued_s, row.loading_s, row.reading_s, row.writing_s) == (
         1,
         2,

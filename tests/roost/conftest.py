@@ -1,3 +1,5 @@
+"""Fixtures for running commands with no Roost: a tiny model, and an empty folder."""
+
 import pytest
 
 from roost.cli import main

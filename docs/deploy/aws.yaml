@@ -3,7 +3,7 @@
 cluster_name: roost
 auth_mode: token
 max_workers: 4
-# Counted from when Roost lets an empty node go, which it does after 5 minutes.
+# Counted from when Roost releases an empty node, which it does after 5 minutes.
 idle_timeout_minutes: 1
 
 provider:

@@ -94,6 +94,6 @@ apiVersion: v1
 kind: Service
 metadata: {name: roost}
 spec:
-  # The head is never let go, so its gateway is the steady way in.
+  # The autoscaler never removes the head, so clients use its gateway.
   selector: {ray.io/cluster: roost, ray.io/node-type: head}
   ports: [{name: http, port: 8000, targetPort: 8080}]

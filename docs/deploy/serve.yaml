@@ -1,5 +1,5 @@
 # For `serve deploy docs/deploy/serve.yaml`, on a cluster whose nodes all have Roost installed.
-# Serve's proxy serves Roost under /llm. It keeps off 8000, the default `port` of Roost's gateways.
+# Serve's proxy serves Roost under /llm. It avoids port 8000, the default `port` of Roost's gateways.
 http_options: {host: 127.0.0.1, port: 8001}
 applications:
   - name: roost

@@ -204,10 +204,10 @@ class Cluster:
         for node in self.nodes.values():
             node.started()
         joining = ("--address", self.address, "--port", 0, "--detach")
-        served = self.run("roost", "serve", self.config, *joining, *arguments)
-        assert served.returncode == 0, served.stderr
+        started = self.run("roost", "serve", self.config, *joining, *arguments)
+        assert started.returncode == 0, started.stderr
         self.settle()
-        return served
+        return started
 
     def settle(self):
         eventually(lambda: self.head.nodes() == sorted(self.nodes), START_S)

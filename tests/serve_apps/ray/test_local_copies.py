@@ -26,9 +26,9 @@ def cluster(tmp_path_factory):
 
 def test_serve_fails_and_leaves_if_no_named_model_can_be_served(cluster):
     joining = ("--address", cluster.address, "--port", 0, "--detach")
-    served = cluster.run("roost", "serve", "typo.gguf", *joining)
-    assert served.returncode == 1
-    assert "none of the models can be served" in served.stderr and "serving" not in served.stdout
+    started = cluster.run("roost", "serve", "typo.gguf", *joining)
+    assert started.returncode == 1
+    assert "none of the models can be served" in started.stderr and "serving" not in started.stdout
     eventually(lambda: not cluster.head.client.listening(), 60)
 
 

@@ -194,13 +194,13 @@ def test_another_application_and_a_gpu_job_run_beside_roost_whichever_starts_fir
         load.answered()
     assert not load.failures
 
-    served = {model["name"] for model in site.proxy.client.status()["models"]}
+    listed = {model["name"] for model in site.proxy.client.status()["models"]}
     site.on_head("roost down")
     job_gpu = neighbours("one")
     site.on_head("sh roost-source/node serve roost-models.yaml --host 0.0.0.0 --port 8000")
     site.settle()
     check("one", job_gpu, "1 by other Ray work")
-    assert {model["name"] for model in site.proxy.client.status()["models"]} == served
+    assert {model["name"] for model in site.proxy.client.status()["models"]} == listed
     assert stray_packets() == 0
 
 

@@ -182,7 +182,7 @@ def test_serve_status_shows_the_resident_models(cluster):
 
 
 def test_deploying_again_applies_a_changed_file_and_refuses_a_bad_one(cluster):
-    def served():
+    def listed():
         return {model["name"] for model in cluster.head.client.status()["models"]}
 
     cluster.head.chat("tiny")
@@ -191,11 +191,11 @@ def test_deploying_again_applies_a_changed_file_and_refuses_a_bad_one(cluster):
     cluster.write({**cluster.catalogue, "models": {"tiny": {"source": "missing.gguf"}}})
     deploy(cluster)
     eventually(lambda: any("refused" in line for line in listed(cluster)), 60)
-    assert served() == set(models)
+    assert listed() == set(models)
 
     cluster.write({**cluster.catalogue, "models": {**models, "fresh": models["tiny"]}})
     deploy(cluster)
-    eventually(lambda: "fresh" in served(), 60)
+    eventually(lambda: "fresh" in listed(), 60)
     assert [instance["pid"] for instance in cluster.head.instances("tiny")] == [pid]
 
 

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from placement.errors import InputError, RoostError
 from placement.protocol.status import ClusterStatus
-from roost import keys
+from roost.keys import api_key, chosen_admin_key, stored_admin_key
 from serve_apps.addresses import is_loopback
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -59,7 +59,7 @@ class Client:
                 raise ValueError
         except ValueError:
             raise InputError(f"{url!r} is not a URL like {DEFAULT_URL}") from None
-        self._key = key or keys.chosen_admin_key() or keys.api_key()
+        self._key = key or chosen_admin_key() or api_key()
         local = is_loopback(parts.hostname)
         self._local_port = port if local else None
         self._opener = build_opener(ProxyHandler({} if local or direct else None))
@@ -167,7 +167,7 @@ class Client:
             # The gateway checks UTF-8, and urllib writes a header as Latin-1.
             bearer = f"Bearer {self._key}".encode(errors="surrogateescape").decode("latin-1")
             request.add_unredirected_header("Authorization", bearer)
-        if self._local_port and (stored := keys.stored_admin_key(self._local_port)):
+        if self._local_port and (stored := stored_admin_key(self._local_port)):
             request.add_unredirected_header("x-api-key", stored)
         try:
             try:

@@ -5,7 +5,6 @@ import time
 from contextlib import suppress
 
 from placement.errors import RoostError
-from placement.protocol.pickling import require_protocol
 from roost.cli.commands.drain import POLL_S, node_in
 from roost.client import Client, NotRunning, Refused, add_url_argument
 
@@ -28,6 +27,8 @@ def run(args: argparse.Namespace) -> int:
     status = client.status()
     outdated = [node["name"] for node in status["nodes"] if node["outdated"]]
     if outdated:
+        from placement.protocol.pickling import require_protocol
+
         require_protocol(status.get("protocol", 0))
     nodes = args.nodes or outdated
     if not nodes:

@@ -1,8 +1,7 @@
 """Roost's GPU speeds against published results: `python -m benchmarks.published_speeds [--fit]`.
 
-It prints the tables of docs/internals/speeds.md. With `--fit` it prints new figures for
-`fit.gpu_pace.FITTED`
-instead, from the two thirds of the results that are not kept out.
+It prints the tables of docs/results/speeds.md. With `--fit` it prints new figures for
+`fit.gpu_pace.FITTED` instead, from the two thirds of the results that are not kept out.
 """
 
 import sys

@@ -25,7 +25,7 @@ class Prober:
         self._cgroup = Cgroup(root)
         self._cores = usable_cores(root, self._cgroup)
         self._gpus = Gpus(root)
-        self._families: dict[str, Family] = {}
+        self._trees: dict[str, Family] = {}
 
     def sample(self, groups: Mapping[str, int]) -> Sample:
         """Reads the node's memory. `groups` maps each instance to its process group's leader.
@@ -33,8 +33,8 @@ class Prober:
         A pool that cannot be read has `free_bytes` None. The instances are read before the free
         bytes, so that memory which an engine takes meanwhile is never counted as room.
         """
-        self._families = {name: self._family(name, leader) for name, leader in groups.items()}
-        pids_of = {name: family.members() for name, family in self._families.items()}
+        self._trees = {name: self._tree(name, leader) for name, leader in groups.items()}
+        pids_of = {name: tree.members() for name, tree in self._trees.items()}
         resident = {name: resident_bytes(pids) for name, pids in pids_of.items()}
         readings = self._gpus.read()
         # A discrete card beside an integrated one is the one worth using.
@@ -65,8 +65,8 @@ class Prober:
             ),
         )
 
-    def _family(self, name: str, leader: int) -> Family:
-        known = self._families.get(name)
+    def _tree(self, name: str, leader: int) -> Family:
+        known = self._trees.get(name)
         return known if known and known.leader == leader else Family(leader)
 
 

@@ -59,9 +59,9 @@ def measure(nodes: int, seconds: float, cold_per_s: float) -> None:
     spent: defaultdict[str, list[float]] = defaultdict(list)
 
     def timed(now: float, event: SchedulerEvent) -> list:
-        letter = pickle.dumps(event)
+        message = pickle.dumps(event)
         began = time.process_time()
-        event = pickle.loads(letter)
+        event = pickle.loads(message)
         read = time.process_time()
         commands = Scheduler.step(scheduler, now, event)
         spent[type(event).__name__].append(time.process_time() - read)

@@ -312,13 +312,3 @@ def _pool_json(node: NodeView, pool: Pool, plan: Plan | None, policy: FitPolicy)
         "before": before,
         "after": after if plan else None,
     }
-
-
-def place(devices: Iterable[Mapping[str, Any]]) -> str:
-    """Names the devices of `as_json` by node, as in "a GPU 0 + RAM; b GPU 1"."""
-    by_node: dict[str, list[str]] = {}
-    for device in devices:
-        by_node.setdefault(device["node"], []).append(
-            "RAM" if device["gpu"] is None else f"GPU {device['gpu']}"
-        )
-    return "; ".join(f"{node} {' + '.join(pools)}" for node, pools in by_node.items())

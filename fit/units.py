@@ -1,6 +1,7 @@
-"""Byte units and rates, and sizes and durations as people read them."""
+"""Byte units and rates, and sizes, durations and devices as people read them."""
 
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 KiB = 1024
 MiB = 1024 * KiB
@@ -30,3 +31,13 @@ def format_duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def place(devices: Iterable[Mapping[str, Any]]) -> str:
+    """Names the devices of a plan's JSON by node, as in "a GPU 0 + RAM; b GPU 1"."""
+    by_node: dict[str, list[str]] = {}
+    for device in devices:
+        by_node.setdefault(device["node"], []).append(
+            "RAM" if device["gpu"] is None else f"GPU {device['gpu']}"
+        )
+    return "; ".join(f"{node} {' + '.join(pools)}" for node, pools in by_node.items())

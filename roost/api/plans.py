@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import fit
 from fit import speed
-from fit.explain import place
-from fit.units import format_duration, format_size
+from fit.units import format_duration, format_size, place
 from roost import planning
 from roost.api import html
 from roost.api.snapshots import Config, HardwareLike, as_hardware

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
-from fit.explain import place
-from fit.units import format_duration, format_size
+from fit.units import format_duration, format_size, place
 
 Json = Mapping[str, Any]
 

@@ -56,8 +56,12 @@ def _check_reachable(address: str) -> None:
 
 def applications() -> dict[str, str]:
     """The status of each Serve application that is a Roost, by name."""
-    found = serve.status().applications
-    return {name: app.status for name, app in found.items() if DEPLOYMENT in app.deployments}
+    return {
+        name: app.status
+        for name, app in serve.status().applications.items()
+        # Serve lists no deployments for an application that it is deleting.
+        if DEPLOYMENT in app.deployments or (name == APPLICATION and app.status == "DELETING")
+    }
 
 
 def running_roost() -> str | None:
@@ -87,8 +91,11 @@ def redeploy(application: str, catalogue: Catalogue, options: str) -> dict[str, 
 
 
 def delete(application: str) -> None:
-    serve.delete(application, _blocking=False)
-    running_roost()
+    """Stops a Roost, and returns once its runners have let go of their ports."""
+    serve.delete(application)
+    # The reconciler deletes the runners as it stops, unless it was not running.
+    for match in fleet.runner_applications():
+        serve.delete(match[0])
 
 
 class Deployed:

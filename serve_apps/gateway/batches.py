@@ -48,8 +48,7 @@ class _BatchReply(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 def is_batched(call: Call) -> bool:
-    """Whether the call needs `answer_in_batches`. If not, the engine's reply is relayed as it
-    is."""
+    """Whether the call needs `answer_in_batches`, instead of being relayed as it is."""
     api, request = APIS[call.path], call.request
     if api is not EMBEDDINGS and api is not RERANK:
         return False

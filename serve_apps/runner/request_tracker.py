@@ -141,8 +141,7 @@ class RequestTracker:
             self._tasks.spawn(self._reap(instance, handle))
 
     async def _reap(self, instance: str, handle: EngineHandle) -> None:
-        """Release cancelled requests as the engine drops them. Until then they hold KV and a
-        slot."""
+        """Release each cancelled request's slot and KV tokens once the engine has dropped it."""
         abandoned, pause_s = handle.abandoned, NOTICE_S
         while abandoned:
             await asyncio.sleep(pause_s)

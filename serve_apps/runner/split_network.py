@@ -47,6 +47,5 @@ def permitted(
 
 
 def needs_files(node: str, placement: Placement) -> bool:
-    """Whether `node` needs the model's files. An RPC worker gets its weights from the first
-    part."""
+    """Whether `node` needs the model's files. An RPC worker is sent its weights instead."""
     return placement.parts[0].node == node or DESCRIPTIONS[placement.launch.engine].ranks

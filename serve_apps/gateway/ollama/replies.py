@@ -117,8 +117,7 @@ class GenerationTranslator:
         return line | logprobs | {"done": True, "done_reason": self._reason, **self._metrics()}
 
     def _metrics(self) -> dict[str, int]:
-        """Only llama.cpp reports timings. For others, prefill is taken to end at the first
-        event."""
+        """Only llama.cpp reports timings. Otherwise the first event marks the end of prefill."""
         timings, total_ns = self._timings, _ns_since(self._arrived_at)
         if "predicted_ms" in timings:
             read_ns = round(timings["prompt_ms"] * _NS_PER_MS)

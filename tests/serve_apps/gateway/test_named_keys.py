@@ -19,7 +19,7 @@ from serve_apps.ray.key_copy import KeyCopy
 from tests.support.running import free_port
 
 SHA = digest("a key").hex()
-SERVED = RequestRecord(0.0, "m", 10, 20, 0.1, 0.2, "ok", False, False, False, key="ann")
+RECORD = RequestRecord(0.0, "m", 10, 20, 0.1, 0.2, "ok", False, False, False, key="ann")
 
 
 @pytest.fixture
@@ -116,9 +116,9 @@ async def test_a_change_is_on_every_gateway_when_it_returns(head):
 
 
 async def test_use_is_added_up_over_gateways_and_kept(head):
-    refused = SERVED._replace(outcome="queue_full", first_byte_s=None)
+    refused = RECORD._replace(outcome="queue_full", first_byte_s=None)
     for sink in head.recorder.sinks:
-        sink([SERVED, refused])
+        sink([RECORD, refused])
     await head.service.ask("list")
     use = head.store.use()["ann"]
     assert (use.requests, use.failed, use.input_tokens, use.output_tokens) == (4, 2, 20, 40)

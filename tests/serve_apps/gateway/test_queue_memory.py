@@ -68,11 +68,11 @@ async def queue(request):
         close = server.cleanup
     else:
         route = Mock(**{"placement.launch.context": 8})
-        door = PeerServer(
+        peer_server = PeerServer(
             "secret", Mock(open=queue.wait), lambda _: route, lambda: CATALOGUE, Counter()
         )
-        await door.open(socket.create_server(("127.0.0.1", port)))
-        close = door.close
+        await peer_server.open(socket.create_server(("127.0.0.1", port)))
+        close = peer_server.close
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", headers=HOP) as queue.session:
         queue.sent = []
         yield queue

@@ -24,8 +24,8 @@ def other(tmp_path_factory):
 
 
 @pytest.fixture
-def served(endless, tmp_path):
-    return endless | {"source": str(shutil.copy(smol_gguf(), tmp_path / "served.gguf"))}
+def copied(endless, tmp_path):
+    return endless | {"source": str(shutil.copy(smol_gguf(), tmp_path / "copied.gguf"))}
 
 
 def copy_over(new, old):
@@ -47,45 +47,45 @@ def answer(roost, model):
 
 
 @pytest.mark.parametrize("replace", [copy_over, write_into, rename_over])
-def test_the_next_answer_is_that_of_the_new_file(serve, served, other, replace):
-    roost = serve(m=served, other=served | {"source": str(other)})
+def test_the_next_answer_is_that_of_the_new_file(serve, copied, other, replace):
+    roost = serve(m=copied, other=copied | {"source": str(other)})
     expected, before = answer(roost, "other"), answer(roost, "m")
     pid = ready(roost, "m")["pid"]
-    replace(other, served["source"])
+    replace(other, copied["source"])
     assert answer(roost, "m") == expected != before
     assert ready(roost, "m")["pid"] != pid
 
 
 @pytest.mark.parametrize("replace", [write_into, rename_over])
-def test_a_new_file_is_refused_by_the_pin(serve, served, other, replace):
-    roost = serve(m=served | {"sha256": sha256(smol_gguf().read_bytes())})
+def test_a_new_file_is_refused_by_the_pin(serve, copied, other, replace):
+    roost = serve(m=copied | {"sha256": sha256(smol_gguf().read_bytes())})
     answer(roost, "m")
-    replace(other, served["source"])
+    replace(other, copied["source"])
     with pytest.raises(openai.APIStatusError, match="not the pinned"):
         answer(roost, "m")
 
 
-def test_a_stream_ends_with_an_error_when_its_weights_are_overwritten(serve, served, other):
-    roost = serve(m=served)
+def test_a_stream_ends_with_an_error_when_its_weights_are_overwritten(serve, copied, other):
+    roost = serve(m=copied)
     stream = open_stream(roost, "chat", "m")
     next(stream)
-    write_into(other, served["source"])
+    write_into(other, copied["source"])
     assert "overwritten" in error_ending(stream)["message"]
 
 
-def test_a_stream_outlives_a_rename_and_the_idle_engine_then_goes_unasked(serve, served, other):
-    roost = serve(m=served)
+def test_a_stream_outlives_a_rename_and_the_idle_engine_then_goes_unasked(serve, copied, other):
+    roost = serve(m=copied)
     stream = open_stream(roost, "chat", "m", max_tokens=60)
     next(stream)
-    rename_over(other, served["source"])
+    rename_over(other, copied["source"])
     assert list(stream)[-1].choices[0].finish_reason == "length"
     eventually(lambda: not roost.instances())
 
 
-def test_a_deleted_file_is_served_on(serve, served):
-    roost = serve(m=served)
+def test_a_deleted_file_is_served_on(serve, copied):
+    roost = serve(m=copied)
     before = answer(roost, "m")
-    os.unlink(served["source"])  # noqa: PTH108
+    os.unlink(copied["source"])  # noqa: PTH108
     assert answer(roost, "m") == before
 
 

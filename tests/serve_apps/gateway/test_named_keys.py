@@ -140,10 +140,10 @@ async def test_a_file_that_is_damaged_or_deleted_opens_no_gateway(head):
     await head.service.ask("add", "ann", SHA)
     head.store.path.write_text("{")
     for _ in range(2):
-        await head.service.tend()
+        await head.service.sync_files()
     await head.service.gather()
     assert (head.named(), len(head.warnings)) == ([{SHA: "ann"}] * 2, 1)
     head.store.path.unlink()
-    await head.service.tend()
+    await head.service.sync_files()
     await head.service.gather()
     assert head.named() == [{}, {}]

@@ -1,1 +1,1 @@
-"""Finds what would make a load fail or run slowly, and names the command that mends it."""
+"""`roost doctor`: finds what would make a load fail or run slowly, and says how to fix it."""

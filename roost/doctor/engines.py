@@ -1,4 +1,4 @@
-"""The checks of each engine, which are in the module `checks` beside its adapter."""
+"""Runs each engine's checks, which are in the `checks` module next to its adapter."""
 
 from collections.abc import Iterator, Mapping
 from importlib import import_module
@@ -6,25 +6,27 @@ from typing import Protocol, cast
 
 from fit.launch import Engine
 from fit.snapshot import Capabilities
-from placement.config.catalogue import EngineSettings
+from placement.config.catalogue import Catalogue, EngineSettings
 from placement.errors import RoostError
 from placement.probes import Prober, Sample
 from serve_apps.engines.checks import Finding
-from serve_apps.engines.registry import ADAPTERS, discover, verify_binary
+from serve_apps.engines.registry import ADAPTERS, adapters, discover, verify_binary
 
 
 class Checks(Protocol):
-    """It may also have `notice`, which takes what `check` does and gives a line or None, and
-    `offer`, which takes the catalogue and the sample and gives the finding that installs it.
-    One whose settings are under other names has `check_catalogue` in place of `check`."""
+    """What an engine's `checks` module provides.
+
+    It may also define `notice(sample, settings, found)`, which returns a line for `roost serve` to
+    print at start, or None.
+    """
 
     INSTALL: tuple[str, ...]
     """The command that installs the engine."""
 
     def check(
-        self, sample: Sample, settings: EngineSettings, found: Capabilities | None
+        self, sample: Sample, catalogue: Catalogue, found: Capabilities | None
     ) -> Iterator[Finding]:
-        """`found` is None if it is not installed. A named binary has passed its checksum."""
+        """`found` is None if the engine is not installed. A `binary` has passed its checksum."""
 
 
 def checks_of(engine: Engine) -> Checks:
@@ -32,7 +34,7 @@ def checks_of(engine: Engine) -> Checks:
 
 
 def start_notices(settings: Mapping[str, EngineSettings]) -> Iterator[str]:
-    """What `roost serve` says at once, of engines that could serve this machine better."""
+    """The lines that `roost serve` prints at start when a better engine build is available."""
     sample = Prober().sample({})
     for engine, found in discover(settings).items():
         notice = getattr(checks_of(engine), "notice", None)
@@ -41,9 +43,10 @@ def start_notices(settings: Mapping[str, EngineSettings]) -> Iterator[str]:
 
 
 def check_engine(
-    engine: Engine, sample: Sample, settings: EngineSettings, found: Capabilities | None
+    engine: Engine, sample: Sample, catalogue: Catalogue, found: Capabilities | None
 ) -> list[Finding]:
-    """A named binary is run only if it is there and passes its checksum."""
+    """Check one engine. A configured `binary` is run only if it exists and passes its checksum."""
+    settings = adapters(catalogue.engines)[engine].settings
     binary = settings.binary
     if binary and not binary.is_file():
         message = f"{binary} does not exist. Correct `engines.{engine}.binary`."
@@ -52,4 +55,4 @@ def check_engine(
         verify_binary(settings)
     except RoostError as error:
         return [Finding("error", engine, str(error), ("sha256sum", str(binary)))]
-    return list(checks_of(engine).check(sample, settings, found))
+    return list(checks_of(engine).check(sample, catalogue, found))

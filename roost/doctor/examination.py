@@ -1,13 +1,13 @@
-"""Every check, in the order in which faults should be mended."""
+"""Runs all of the doctor's checks, in the order in which problems should be fixed."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fit.launch import Engine
 from fit.snapshot import NodeView
-from placement.config.catalogue import Catalogue, EngineSettings
+from placement.config.catalogue import Catalogue
 from placement.probes import Prober
-from roost.doctor.engines import check_engine, checks_of
+from roost.doctor.engines import check_engine
 from roost.doctor.machine import check_machine
 from serve_apps.engines.checks import Finding
 from serve_apps.engines.registry import discover
@@ -18,13 +18,7 @@ def examine(catalogue: Catalogue, config: Path | None) -> list[Finding]:
     sample, engines = Prober().sample({}), discover(catalogue.engines)
 
     def check(engine: Engine) -> list[Finding]:
-        settings = catalogue.engines.get(engine, EngineSettings())
-        if check_catalogue := getattr(checks_of(engine), "check_catalogue", None):
-            return list(check_catalogue(catalogue))
-        offer = getattr(checks_of(engine), "offer", None)
-        if offer and (finding := offer(catalogue, sample)):
-            return [finding]
-        return check_engine(engine, sample, settings, engines.get(engine))
+        return check_engine(engine, sample, catalogue, engines.get(engine))
 
     findings = list(check_machine(sample, catalogue.policy))
     with ThreadPoolExecutor() as pool:

@@ -10,8 +10,8 @@ from placement.config.catalogue.source import parse_source
 from placement.errors import InputError, ModelError
 from placement.models.store import inspect
 from roost.doctor.engines import checks_of
-from serve_apps.engines import check_settings, config_reader
 from serve_apps.engines.checks import Finding
+from serve_apps.engines.registry import check_settings, config_reader
 
 
 def check_models(catalogue: Catalogue, config: Path, node: NodeView) -> Iterator[Finding]:
@@ -45,7 +45,7 @@ def _check(
     request = FitRequest(model=name, shapes=inspection.shapes, rules=spec.rules)
     outcome = plan_fit(Snapshot(nodes=(node,)), request, catalogue.policy.fit)
     if isinstance(outcome, Refusal):
-        # Another node of a cluster may take it.
+        # Only a warning, because another node of a cluster may have room for it.
         return Finding("warning", name, describe(outcome), _roost("plan", name, config))
     check_settings(spec, outcome.placement.launch.engine)
     return Finding("ok", name, describe(outcome))

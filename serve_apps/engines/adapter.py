@@ -1,4 +1,4 @@
-"""What the host needs in order to find, check and start one kind of engine."""
+"""The base class of engine adapters, and the per-node context in which they start processes."""
 
 import asyncio
 import itertools
@@ -10,7 +10,7 @@ from typing import Self
 
 from fit.snapshot import Capabilities
 from placement.config.catalogue import EngineSettings, ModelSpec
-from placement.protocol.failures import Cause, Failure
+from placement.protocol.failures import Cause
 from serve_apps.engines.interface import EngineFailed, EngineOrder, PartOrder
 from serve_apps.engines.process.group import ProcessGroup
 from serve_apps.engines.process.guard import Guard
@@ -19,14 +19,14 @@ from serve_apps.engines.process.log import log_name
 
 
 def launcher_command(module: str, *, site_packages: bool = False) -> list[str]:
-    """Runs `module.main()` in a Python that reads no settings and imports as little as it can."""
+    """A command that runs `module.main()` in an isolated Python, with few imports."""
     root = str(Path(__file__).parents[2])
     code = f"import sys; sys.path.append({root!r}); from {module} import main; main()"
     return [sys.executable, "-I" if site_packages else "-IS", "-c", code]
 
 
 class HostContext:
-    """Where one host's engines run: their folders, their guard and the cores that they share."""
+    """What the engines of one node share: their folders, the guard and the core count."""
 
     def __init__(self, run_dir: Path, log_dir: Path, cores: int) -> None:
         self.run_dir = run_dir.absolute()
@@ -37,7 +37,7 @@ class HostContext:
         self._numbers = itertools.count(1)
 
     def new_socket(self) -> Path:
-        """A short path that no other instance of this host has had or will have."""
+        """A socket path that is never reused, so a stale route cannot reach another model."""
         path = self.run_dir / f"e{next(self._numbers)}.sock"
         path.unlink(missing_ok=True)
         return path
@@ -46,20 +46,16 @@ class HostContext:
         return self.log_dir / log_name(order.placement.model, order.instance)
 
     async def spawn(self, command: Sequence[str], env: Mapping[str, str]) -> ProcessGroup:
-        """Raises `EngineFailed`."""
+        """Start a command in a new guarded process group. Raises `EngineFailed`."""
         try:
             group = ProcessGroup(self.guard)
             self._groups.add(group)
             group.ended.add_done_callback(lambda _: self._groups.discard(group))
             await group.spawn(command, env, self.run_dir)
         except (OSError, ValueError) as error:
-            raise EngineFailed(
-                Failure(
-                    cause=Cause.CRASHED,
-                    message=f"No engine process could be started: {error}.",
-                    advice="Check this machine's limits on memory, processes and open files.",
-                )
-            ) from error
+            message = f"No engine process could be started: {error}."
+            advice = "Check this machine's limits on memory, processes and open files."
+            raise EngineFailed.because(Cause.CRASHED, message, advice) from error
         return group
 
     async def close(self) -> None:
@@ -71,28 +67,30 @@ class HostContext:
 
 
 class Adapter(ABC):
-    """One kind of engine, as the user set it up. Making one does no work."""
+    """Finds, checks and starts one kind of engine. The constructor does no I/O."""
 
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
 
     @classmethod
     def configured(cls, name: str, engines: Mapping[str, EngineSettings]) -> Self:
-        """From the `engines` section that Roost was started with, which `apply` cannot change."""
+        """Build the adapter from the `engines` section, which is fixed until Roost restarts."""
         return cls(engines.get(name, EngineSettings()))
 
     @abstractmethod
-    def abilities(self) -> Capabilities | None:
-        """None if it is not installed. May block. A named binary has passed its checksum."""
+    def capabilities(self) -> Capabilities | None:
+        """What the installed build can do, or None if the engine is not installed.
+
+        May block. The caller has already verified the checksum of a configured `binary`.
+        """
+
+    def check(self, spec: ModelSpec) -> None:  # noqa: B027
+        """Raise `InputError`, starting with the key's name, for a setting the engine refuses."""
 
     @abstractmethod
-    def check(self, spec: ModelSpec) -> None:
-        """Raise `InputError`, beginning with the key, for settings that it refuses."""
+    async def start(self, order: EngineOrder, host: HostContext) -> GuardedProcess:
+        """Spawn the engine without waiting for it to load. Raises `EngineFailed`."""
 
-    @abstractmethod
-    async def start(self, order: EngineOrder, site: HostContext) -> GuardedProcess:
-        """Return once the process exists. The order has passed `check`. Raises `EngineFailed`."""
-
-    async def lend(self, order: PartOrder, site: HostContext) -> GuardedProcess:
-        """Like `start`, for a later part of a split instance that reads no model files."""
+    async def start_worker(self, order: PartOrder, host: HostContext) -> GuardedProcess:
+        """Spawn a worker that offers this node's devices to a model split across nodes."""
         raise NotImplementedError(f"{order.placement.launch.engine} has no such parts")

@@ -1,4 +1,4 @@
-"""What the doctor reports."""
+"""Helpers for the engines' `roost doctor` checks: findings, trial_run runs and install commands."""
 
 import shutil
 import subprocess
@@ -9,8 +9,8 @@ from typing import Literal
 
 from placement.probes import Sample
 from placement.protocol.failures import Cause, Failure
-from serve_apps.engines.process.diagnosis import SIGNS, LogPattern, diagnose
-from serve_apps.engines.process.environment import engine_environment
+from serve_apps.engines.process.diagnosis import LOG_PATTERNS, LogPattern, diagnose
+from serve_apps.engines.process.environment import PROBE_TIMEOUT_S, engine_environment, run_captured
 
 Level = Literal["ok", "warning", "error"]
 FIX = ("roost", "doctor", "--fix")
@@ -18,60 +18,49 @@ FIX = ("roost", "doctor", "--fix")
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One line of the doctor's report."""
+
     level: Level
     subject: str
     message: str
     command: tuple[str, ...] = ()
-    """The command that mends it, or else the one that shows more."""
-    mend: Callable[[], object] | None = None
+    """The command that fixes the problem or, if none can, one that shows more about it."""
+    fix: Callable[[], object] | None = None
     """What `--fix` calls. Raises `RoostError`."""
     changes_speed: bool = False
-    """The machine is to be measured again after the mend."""
+    """The fix changes the engine's speed, so the CPU is measured again afterwards."""
 
 
-# JOINED from trials.py:
-# Runs an engine's code without a model, to meet now the faults that a load would meet.
-
-_TIMEOUT_S = 60
-
-
-def trial(
-    command: Sequence[str | Path], sample: Sample, signs: tuple[LogPattern, ...] = SIGNS
+def trial_run(
+    command: Sequence[str | Path],
+    sample: Sample,
+    log_patterns: tuple[LogPattern, ...] = LOG_PATTERNS,
 ) -> str | Failure:
-    """What it prints in an engine's environment with every readable GPU, or why it fails."""
+    """Run an engine's command with every readable GPU visible. Return its output or its failure.
+
+    `LD_BIND_NOW` resolves all symbols at start, which exposes faults that only a load would hit.
+    """
     gpus = [gpu.key for gpu in sample.gpus if gpu.free_bytes is not None]
     try:
-        ran = subprocess.run(
-            command,
-            env=engine_environment(gpus) | {"LD_BIND_NOW": "1"},
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=_TIMEOUT_S,
-        )
+        ran = run_captured(command, engine_environment(gpus) | {"LD_BIND_NOW": "1"})
     except OSError as error:
         return Failure(cause=Cause.MISSING_ENGINE, message=f"It cannot be run: {error.strerror}.")
     except subprocess.TimeoutExpired:
-        return Failure(cause=Cause.STALLED, message=f"It did not start within {_TIMEOUT_S} s.")
+        return Failure(cause=Cause.STALLED, message=f"It did not start within {PROBE_TIMEOUT_S} s.")
     output = ran.stdout.decode(errors="replace")
     if not ran.returncode:
         return output
-    failure = diagnose("It", ran.returncode, output[-4096:], signs, loaded=False)
+    failure = diagnose("It", ran.returncode, output[-4096:], log_patterns, loaded=False)
     if failure.cause is Cause.CRASHED and output.strip():
         last = output.strip().splitlines()[-1][:300]
-        return Failure(cause=failure.cause, message=f"{failure.message} Its last words: {last}")
+        return Failure(cause=failure.cause, message=f"{failure.message} Its last output: {last}")
     return failure
 
 
-# JOINED from installers.py:
-# Commands that reinstall a package into a given Python's environment.
-
-
 def install(python: Path | str, *packages: str, index: str | None = None) -> tuple[str, ...]:
-    """With pip, or with uv for an environment that has no pip, as those that uv makes.
+    """The install command to show the user: pip, or uv if that Python has no pip.
 
-    An `index` is the only place looked in, whatever the user's settings add: another may hold a
+    If `index` is given, the user's own indexes are ignored, because one of them may hold a
     different build under the same name and version.
     """
     has_pip = any(Path(python).parent.glob("pip*"))
@@ -82,8 +71,3 @@ def install(python: Path | str, *packages: str, index: str | None = None) -> tup
         tool, alone = ("uv", "pip", "install", "--python", str(python)), "--no-config"
     source = (alone, "--only-binary", ":all:", "--index-url", index) if index else ()
     return (*tool, *source, *packages)
-
-
-def reinstall(python: Path | str, *packages: str) -> tuple[str, ...]:
-    """Replace these packages and leave all others as they are."""
-    return install(python, "--force-reinstall", "--no-deps", *packages)

@@ -1,4 +1,4 @@
-"""Reading a command line that a user wrote for an engine, to turn it into a model's keys."""
+"""Shared parsing for `roost import`, which turns an engine's command line into a model's keys."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from placement.config.catalogue.source import anchored
 from placement.errors import InputError
 
 ALL_LAYERS = 99
-"""People write this, or more, to mean every layer."""
+"""By convention, `-ngl 99` or more means every layer."""
 NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
 
 Value = str | int | float | bool
@@ -17,15 +17,15 @@ Entry = dict[str, Any]
 """A model's keys, as models.yaml has them. None stands for a key that is not set."""
 Note = Callable[[str], None]
 CommandReader = Callable[[list[str], Path, Note], Entry | None]
-"""Takes a command, the folder that its relative paths lead from, and a way to say what is lost.
+"""Takes a command, the base folder of its relative paths, and a callback for what is left out.
 
-It gives None for another program's command, and raises `InputError` for one with no model.
-Options that have no key are all left in `args`, whether or not the engine may be given them.
+Returns None for another program's command, and raises `InputError` if no model is named. Options
+that have no key in models.yaml all stay in `args`, even those that the engine would refuse.
 """
 
 
 def options(words: list[str], note: Note) -> Iterator[tuple[str, Value]]:
-    """Each option's name, with its value or True. Notes quote no value, as it may be a key."""
+    """Yield each option's name and its value, or True. Notes omit values, which may be secrets."""
     starts = [at for at, word in enumerate(words) if re.match(r"--?[A-Za-z]", word)]
     seen = set()
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
@@ -47,7 +47,7 @@ def typed(word: str) -> Value:
 
 
 def positive(value: Value) -> Value | None:
-    """For these options, 0 and -1 leave the choice to the server."""
+    """The value, or None for 0 and -1, which servers take to mean "choose for me"."""
     return None if value in (0, -1) else value
 
 

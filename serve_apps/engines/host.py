@@ -1,6 +1,7 @@
-"""Starts a node's engines, and looks after what they share."""
+"""Starts a node's engines, and shares the CPU cores among those that are busy."""
 
 import asyncio
+import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -8,36 +9,90 @@ from placement.config.catalogue import EngineSettings
 from placement.errors import InputError, RoostError
 from placement.probes.cgroup import Cgroup
 from placement.probes.host import usable_cores
-from placement.protocol.failures import Cause, Failure
+from placement.protocol.failures import Cause
 from serve_apps.engines.adapter import HostContext
 from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess, PartOrder
-from serve_apps.engines.process.cores import CoreSharing
 from serve_apps.engines.process.guarded import GuardedProcess
 from serve_apps.engines.process.log import prune_logs
 from serve_apps.engines.process.page_cache import read_ahead
 from serve_apps.engines.registry import adapters, check_settings, verify_binary
 
+_SLICE_S = 0.15
+_FIRST_SLICE_S = 0.3
+"""A newly busy engine's CPU slice: enough for a short prompt, without freezing other streams."""
 ROOT = Path("/")
 
 
+class CoreSharing:
+    """Runs busy CPU engines in rotation when together they have more threads than there are cores.
+
+    llama.cpp's threads meet at hundreds of barriers for each token. When one thread has no core the
+    others wait for it, so too many threads are many times slower than too few. An engine's thread
+    count is fixed at its start, so the engines are paused and resumed with signals instead.
+    """
+
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+        self._queue: list[GuardedProcess] = []
+        self._paused: set[GuardedProcess] = set()
+        self._rotating: set[GuardedProcess] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def update(self, busy: Sequence[GuardedProcess]) -> None:
+        if busy or self._queue:
+            # A newcomer goes first: someone is waiting for its first token.
+            newcomers = [process for process in busy if process not in self._queue]
+            self._queue = newcomers + [process for process in self._queue if process in busy]
+            if newcomers and self._timer:
+                self._timer.cancel()
+                self._timer = None
+            self._apply(_FIRST_SLICE_S if newcomers else _SLICE_S)
+
+    def _apply(self, slice_s: float) -> None:
+        paused, threads = set(), 0
+        for place, process in enumerate(self._queue):
+            threads += process.threads
+            if place and threads > self._cores:
+                paused.add(process)
+        rotating = set(self._queue) if paused else set()
+        for process in rotating | self._rotating:
+            process.shares_cores = process in rotating
+        self._rotating = rotating
+        for process in paused - self._paused:
+            process.group.send_signal(signal.SIGSTOP)
+        for process in self._paused - paused:
+            process.group.send_signal(signal.SIGCONT)
+        self._paused = paused
+        if paused and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(slice_s, self._rotate)
+
+    def _rotate(self) -> None:
+        self._timer = None
+        self._queue.sort(key=lambda process: process not in self._paused)
+        self._apply(_SLICE_S)
+
+
 class EngineHost:
-    """Used from one event loop. `run_dir` is a short, private folder for the sockets."""
+    """Owns all engine processes of one node. Use it from one event loop.
+
+    `run_dir` holds the unix sockets, so it must be private and have a short path.
+    """
 
     def __init__(
         self, settings: Mapping[str, EngineSettings], run_dir: Path, log_dir: Path
     ) -> None:
         log_dir.mkdir(parents=True, exist_ok=True)
-        self._site = HostContext(run_dir, log_dir, usable_cores(ROOT, Cgroup(ROOT)))
+        self._shared = HostContext(run_dir, log_dir, usable_cores(ROOT, Cgroup(ROOT)))
         self._adapters = adapters(settings)
-        self._sharing = CoreSharing(self._site.cores)
+        self._sharing = CoreSharing(self._shared.cores)
 
     async def start(self, order: PartOrder) -> EngineProcess:
-        """Return once the process exists. Raises `EngineFailed`."""
+        """Spawn an engine without waiting for it to load. Raises `EngineFailed`."""
         process = await self._start(order)
         if isinstance(order, EngineOrder):
-            # The engine reads its tokenizer before it asks for any weights.
+            # Fill the page cache while the engine is still busy reading its tokenizer.
             read_ahead(order.files)
-        process.group.ended.add_done_callback(lambda _: prune_logs(self._site.log_dir))
+        process.group.ended.add_done_callback(lambda _: prune_logs(self._shared.log_dir))
         return process
 
     def share_cores(self, busy: Sequence[EngineProcess]) -> None:
@@ -45,12 +100,12 @@ class EngineHost:
         self._sharing.update([e for e in busy if isinstance(e, GuardedProcess) and e.threads])
 
     def revive_guard(self) -> None:
-        self._site.guard.revive()
+        self._shared.guard.revive()
 
     async def close(self) -> None:
-        """Return once every engine and the guard are gone."""
+        """Kill every engine and the guard, and wait until they are gone."""
         self.share_cores(())
-        await self._site.close()
+        await self._shared.close()
 
     async def _start(self, order: PartOrder) -> GuardedProcess:
         engine = order.placement.launch.engine
@@ -58,15 +113,13 @@ class EngineHost:
         try:
             check_settings(order.spec, engine)
         except InputError as error:
-            raise EngineFailed(Failure(cause=Cause.BAD_ARGUMENT, message=str(error))) from error
+            raise EngineFailed.because(Cause.BAD_ARGUMENT, str(error)) from error
         if adapter.settings.sha256:
             try:
                 await asyncio.to_thread(verify_binary, adapter.settings)
             except RoostError as error:
                 advice = f"Restore the binary, or correct `engines.{engine}.sha256`."
-                raise EngineFailed(
-                    Failure(cause=Cause.BAD_FILE, message=str(error), advice=advice)
-                ) from error
+                raise EngineFailed.because(Cause.BAD_FILE, str(error), advice) from error
         if isinstance(order, EngineOrder):
-            return await adapter.start(order, self._site)
-        return await adapter.lend(order, self._site)
+            return await adapter.start(order, self._shared)
+        return await adapter.start_worker(order, self._shared)

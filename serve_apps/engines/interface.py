@@ -1,4 +1,4 @@
-"""What the runner needs from an engine."""
+"""The contract between the runner and an engine: orders, the running process, and its errors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,24 +11,30 @@ from fit.plan import Part, Placement
 from placement.config.catalogue import ModelSpec
 from placement.errors import RoostError
 from placement.models.store.records import ModelFiles
-from placement.protocol.failures import Failure
+from placement.protocol.failures import Cause, Failure
 
 Scales = tuple[float, ...]
 """How strongly each of an instance's LoRA adapters is applied."""
 
 
 class EngineFailed(RoostError):
+    """An engine could not start, or has died."""
+
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
 
+    @classmethod
+    def because(cls, cause: Cause, message: str, advice: str = "") -> "EngineFailed":
+        return cls(Failure(cause=cause, message=message, advice=advice))
+
 
 class Unsupported(RoostError):
-    """The engine lacks what a request asks for. The message names it."""
+    """A request asks for a feature that the engine lacks. The message names the feature."""
 
 
 class Outdated(Exception):
-    """The request is for an entry that the catalogue gained after this instance had started."""
+    """A request names a LoRA variant that was added after this instance started."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,7 +42,7 @@ class Wiring:
     """How one part of a split instance reaches the others."""
 
     rank: int
-    """Its place among the placement's parts."""
+    """This part's index in `Placement.parts`."""
     host: str
     """This node's address on the trusted network."""
     first_host: str
@@ -46,7 +52,7 @@ class Wiring:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PartOrder:
-    """Enough for a part that reads no files."""
+    """An order to start one node's part of an instance, where that part reads no model files."""
 
     instance: str
     spec: ModelSpec
@@ -65,6 +71,8 @@ class PartOrder:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineOrder(PartOrder):
+    """An order to start an engine that loads the model from local files."""
+
     files: ModelFiles
 
 
@@ -73,16 +81,16 @@ class Progress:
     """What a busy engine is doing."""
 
     counter: float
-    """Changes whenever it gets work done, prefill included."""
+    """Changes whenever the engine gets work done, prefill included. A constant value is a stall."""
     stage: str = ""
     done_tokens: int | None = None
     total_tokens: int | None = None
     decoded_tokens: tuple[int, ...] = ()
-    """By each request that it works on. Needed only of an engine with a shared pool."""
+    """Tokens generated so far by each running request. Needed only with a shared KV pool."""
     tokens_per_s: float = 0.0
-    """Of the fastest of them."""
+    """The decoding speed of the fastest running request."""
     pool_is_short: bool = False
-    """It keeps requests waiting by itself, for room in its KV pool."""
+    """The engine is itself queueing requests until its KV pool has room."""
 
 
 class EngineProcess(ABC):
@@ -95,29 +103,29 @@ class EngineProcess(ABC):
     """The engine's own process, which leads its process group."""
     socket: Path
     port = 0
-    """The port on loopback where it listens instead, if it cannot use a socket."""
+    """A loopback port to use instead of `socket`, for a server that cannot use a unix socket."""
     shared_pool: bool
     """Requests that together overflow the context fail each other, so the runner budgets them."""
     concurrency: int
-    """How many requests it may be given at once."""
+    """How many requests the runner may send to the engine at once."""
     address = ""
     """For a later part of a split instance: where the first part reaches it."""
     measurable = True
-    """Once loaded, it holds all the GPU memory that it will take."""
-    takes_turns = False
-    """It is being stopped and continued, so that other engines get the cores too."""
+    """The loaded engine already holds its peak GPU memory, so a sample gives its footprint."""
+    shares_cores = False
+    """The engine is being paused and resumed by core sharing, so it runs slower than usual."""
     continues_answers = False
-    """Given an answer's beginning, it streams the rest."""
+    """The engine can continue a partly generated answer, so its streams can be interrupted."""
     state_format: str | None = None
-    """All but the model's files that a saved conversation depends on; None if it saves none."""
+    """The settings that a saved conversation is valid for. None if the engine cannot save one."""
 
     @abstractmethod
     async def loaded(self) -> None:
-        """Return the moment that it can answer. Raises `EngineFailed`."""
+        """Wait until the engine can answer requests. Raises `EngineFailed`."""
 
     @abstractmethod
     async def exited(self) -> Failure:
-        """Return, with the likely cause, once the whole process group is gone."""
+        """Wait until the whole process group is gone, and return the likely cause."""
 
     @abstractmethod
     def kill(self) -> None:
@@ -125,30 +133,30 @@ class EngineProcess(ABC):
 
     @abstractmethod
     async def park(self) -> None:
-        """Give back what memory it can. Called only when idle. Raises `EngineFailed`."""
+        """Free as much memory as possible. Called only when idle. Raises `EngineFailed`."""
 
     async def drop_weights(self) -> None:
-        """Like `park`, in the tier from which `wake` reads the weights again."""
+        """Park without keeping the weights in RAM; `wake` then reads them from their files."""
         await self.park()
 
     @abstractmethod
     async def wake(self) -> None:
-        """Raises `EngineFailed`."""
+        """Undo `park` or `drop_weights`. Raises `EngineFailed`."""
 
     async def used_slots(self, least_tokens: int) -> dict[int, int]:
-        """The slots that have had requests and hold this many tokens, with about their bytes."""
+        """Map each used slot that holds at least `least_tokens` to its estimated KV bytes."""
         return {}
 
     def scales_in(self, slot: int) -> Scales:
-        """Those that the conversation in one of the `used_slots` was computed with."""
+        """The LoRA scales of the conversation in a slot that `used_slots` returned."""
         return ()
 
     async def set_scales(self, slot: int, scales: Scales) -> bool:
-        """Have the conversation that is next restored to a slot count as computed with these."""
+        """Set a slot's LoRA scales before a conversation is restored to it. True on success."""
         return not scales
 
     def applying(self, route: str, request: Mapping[str, Any]) -> AbstractAsyncContextManager[None]:
-        """Held while a request is sent and until its reply begins, so that it gets its adapters."""
+        """A context that keeps the request's LoRA scales in force until its reply begins."""
         return nullcontext()
 
     async def save(self, slot: int, descriptor: int, timeout_s: float) -> bool:
@@ -158,17 +166,17 @@ class EngineProcess(ABC):
     async def restore(self, slot: int, descriptor: int, timeout_s: float) -> bool:
         return False
 
-    @abstractmethod
     async def progress(self) -> Progress | None:
-        """None if the engine does not say within a second."""
+        """What the engine is doing, or None if it does not answer within a second."""
+        return None
 
-    @abstractmethod
     async def count_tokens(self, route: str, body: bytes) -> int | None:
         """The tokens in a request's prompt; None if the engine cannot tell."""
+        return None
 
     @abstractmethod
     def adapt(self, route: str, request: dict[str, Any]) -> dict[str, Any] | None:
-        """The request as this engine needs it, or None to pass it on as it came.
+        """Rewrite a request for this engine, or return None if it can be sent unchanged.
 
-        Runs for every request. Raises `Unsupported` or `Outdated`.
+        This runs for every request, so keep it cheap. Raises `Unsupported` or `Outdated`.
         """

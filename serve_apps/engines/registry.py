@@ -1,4 +1,4 @@
-"""The kinds of engine, and which of them this machine has."""
+"""The list of engine adapters, and the functions that work across all of them."""
 
 from collections.abc import Mapping
 
@@ -10,13 +10,13 @@ from placement.models.store.records import ConfigReader
 from serve_apps.engines.adapter import Adapter
 from serve_apps.engines.command.adapter import CommandAdapter
 from serve_apps.engines.command_lines import CommandReader
-from serve_apps.engines.llama_cpp import importing as llama_server_importing
+from serve_apps.engines.llama_cpp import importing as llama_cpp_importing
 from serve_apps.engines.llama_cpp.adapter import LlamaServerAdapter
 from serve_apps.engines.llama_cpp_python.adapter import LlamaCppPythonAdapter
 from serve_apps.engines.process.environment import check_environment
-from serve_apps.engines.vllm import importing as vllm_importing
+from serve_apps.engines.vllm import options as vllm_options
 from serve_apps.engines.vllm.adapter import VllmAdapter
-from serve_apps.engines.vllm.asking import VllmConfigReader
+from serve_apps.engines.vllm.installation import VllmConfigReader
 
 ADAPTERS: dict[Engine, type[Adapter]] = {
     Engine.LLAMA_CPP: LlamaServerAdapter,
@@ -25,10 +25,10 @@ ADAPTERS: dict[Engine, type[Adapter]] = {
     Engine.GENERIC: CommandAdapter,
 }
 COMMAND_READERS: dict[Engine, CommandReader] = {
-    Engine.LLAMA_CPP: llama_server_importing.read_command,
-    Engine.VLLM: vllm_importing.read_command,
+    Engine.LLAMA_CPP: llama_cpp_importing.read_command,
+    Engine.VLLM: vllm_options.read_command,
 }
-"""For the engines whose own command lines `roost import` understands."""
+"""Parsers of the engines' own command lines, for `roost import`."""
 
 
 def adapters(settings: Mapping[str, EngineSettings]) -> dict[Engine, Adapter]:
@@ -36,7 +36,7 @@ def adapters(settings: Mapping[str, EngineSettings]) -> dict[Engine, Adapter]:
 
 
 def discover(settings: Mapping[str, EngineSettings]) -> dict[Engine, Capabilities]:
-    """The installed engines. Blocks. A broken one is listed, so that loading it names its fault."""
+    """The installed engines. Blocks. A broken one is included, so that a load reports its fault."""
     found = {}
     for engine, adapter in adapters(settings).items():
         try:
@@ -44,18 +44,18 @@ def discover(settings: Mapping[str, EngineSettings]) -> dict[Engine, Capabilitie
         except RoostError:
             found[engine] = Capabilities(build="fails its sha256", gpu=True)
         else:
-            if abilities := adapter.abilities():
-                found[engine] = abilities
+            if capabilities := adapter.capabilities():
+                found[engine] = capabilities
     return found
 
 
 def config_reader(settings: Mapping[str, EngineSettings]) -> ConfigReader:
-    """Asks the installed engine that reads safetensors, if there is one."""
+    """A reader that asks the installed vLLM, if any, about model families unknown to Roost."""
     return VllmConfigReader(settings.get(Engine.VLLM, EngineSettings()), verify_binary)
 
 
 def verify_binary(settings: EngineSettings) -> None:
-    """Raise `RoostError` if a named binary is not the one that its `sha256` names. Blocks."""
+    """Raise `RoostError` if a configured `binary` does not match its `sha256`. Blocks."""
     if settings.binary and settings.sha256 and settings.binary.is_file():
         from placement.models.store import verify
 

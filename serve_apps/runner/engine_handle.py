@@ -109,7 +109,7 @@ class EngineHandle:
         A busy engine gives 0: it is judged by its progress, and core sharing may suspend it.
         """
         now = time.monotonic()
-        if self.process.takes_turns:
+        if self.process.shares_cores:
             self.pause = "taking turns"
         else:
             self.pause = "suspended" if any(map(_suspended, self._family.members())) else None

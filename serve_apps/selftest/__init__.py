@@ -1,4 +1,4 @@
-"""Measures this machine's engine on stand-in models, with no Ray and no network."""
+"""`roost selftest`: measures this machine's engine on stand-in models, without Ray or a network."""
 
 from serve_apps.selftest.run import selftest, tune
 

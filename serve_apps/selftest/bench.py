@@ -24,14 +24,15 @@ from placement.headers import read_gguf
 from placement.models import standins
 from placement.models.store.records import ModelFiles
 from placement.probes import Prober
-from serve_apps.engines import EngineFailed, EngineHost, EngineOrder, EngineProcess
+from serve_apps.engines.host import EngineHost
+from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess
 from serve_apps.selftest.report import MemoryCheck, Report, Trial
 
 STEP_TIMEOUT_S = 150.0
-"""For a start or a request. A GPU may compile its kernels on first use."""
+"""The limit on one start or request. It is long because a GPU may compile kernels on first use."""
 DECODED_TOKENS = 32
 _FIRST_WORD = 259
-"""A stand-in's tokens before this are bytes and control tokens."""
+"""The first ordinary token of a stand-in model; lower ids are bytes and control tokens."""
 
 
 class BenchModel(NamedTuple):
@@ -45,12 +46,12 @@ class Running:
     model: BenchModel
     trial: Trial
     pools: Sequence[Pool]
-    """Its GPUs and then RAM, as they were before it started."""
+    """The engine's GPUs followed by RAM, as sampled before it started."""
     process: EngineProcess
 
 
 class Bench:
-    """An engine's fault ends up in its trial, and is never raised."""
+    """Runs trials. An engine's failure is recorded in `Trial.failure`, never raised."""
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class Bench:
     async def running(
         self, model: BenchModel, trial: Trial, gpus: Sequence[Pool] = ()
     ) -> AsyncIterator[Running | None]:
-        """None if there is no room for it, or it did not load."""
+        """Keep the trial's engine running. Yields None if it does not fit or fails to load."""
         sample = self.prober.sample({})
         now = {pool.key: pool for pool in sample.gpus}
         pools = [*(now[gpu.key] for gpu in gpus), sample.ram]
@@ -107,7 +108,7 @@ class Bench:
             return
         process = None
         try:
-            with self._faults_of(trial):
+            with self._recording_failures(trial):
                 began = time.perf_counter()
                 process = await self._host.start(_order(model, trial.launch, gpus))
                 await asyncio.wait_for(process.loaded(), STEP_TIMEOUT_S)
@@ -119,16 +120,16 @@ class Bench:
                 await process.exited()
 
     async def time_a_round(self, run: Running) -> None:
-        """A typical prompt with one token of answer, then a long answer to one token."""
+        """Time prefill with a typical prompt, then decoding after a one-token prompt."""
         trial = run.trial
-        with self._faults_of(trial):
+        with self._recording_failures(trial):
             seconds, _ = await self._complete(run, TYPICAL_INPUT_TOKENS, 1)
             trial.prefill_tokens_s = max(trial.prefill_tokens_s, TYPICAL_INPUT_TOKENS / seconds)
             seconds, tokens = await self._complete(run, 1, DECODED_TOKENS)
             trial.decode_tokens_s = max(trial.decode_tokens_s, tokens / seconds)
 
-    def weigh(self, run: Running) -> None:
-        """Where NVML names no processes, as in some containers, by the fall in free memory."""
+    def measure_memory(self, run: Running) -> None:
+        """Record the engine's memory: per process or, if NVML hides that, as lost free bytes."""
         sample = self.prober.sample({"it": run.process.pid})
         free = {gpu.key: gpu.free_bytes for gpu in sample.gpus}
         for at, pool in enumerate(run.pools):
@@ -140,19 +141,19 @@ class Bench:
             run.trial.memory[at] = replace(run.trial.memory[at], measured_bytes=size)
 
     async def time_a_swap(self, model: BenchModel, like: Trial, gpus: Sequence[Pool] = ()) -> None:
-        """From one instance of the model to another, with its file in the page cache."""
+        """Time a swap between two instances of the model, with its file in the page cache."""
         old, new = (replace(like, memory=[]) for _ in range(2))
         async with self.running(model, old, gpus):
             began = time.perf_counter()
         async with self.running(model, new, gpus) as run:
-            with self._faults_of(new):
+            with self._recording_failures(new):
                 if run:
                     await self._complete(run, 1, 1)
                     self.report.swap_s["gpu" if gpus else "cpu"] = time.perf_counter() - began
         like.failure = old.failure or new.failure
 
     async def _complete(self, run: Running, prompt: int, answer: int) -> tuple[float, int]:
-        """The seconds taken and the tokens made. No prompt begins as an earlier one did."""
+        """Return (seconds, tokens generated). Prompts are random, to defeat the prompt cache."""
         tokens = self._random.choices(range(_FIRST_WORD, run.model.shape.dims.vocab), k=prompt)
         body = {"prompt": tokens, "max_tokens": answer, "temperature": 0, "ignore_eos": True}
         connector = aiohttp.UnixConnector(str(run.process.socket))
@@ -166,8 +167,8 @@ class Bench:
             return time.perf_counter() - began, usage["completion_tokens"]
 
     @contextmanager
-    def _faults_of(self, trial: Trial) -> Iterator[None]:
-        """An engine's own words may hold paths, so they are said and kept out of the report."""
+    def _recording_failures(self, trial: Trial) -> Iterator[None]:
+        """Record a failure in the trial. The engine's message may hold paths, so only print it."""
         try:
             yield
         except EngineFailed as error:

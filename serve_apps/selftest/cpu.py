@@ -16,7 +16,7 @@ WEIGHT_TYPES = ("Q4_K", "Q4_0")
 BATCHES = (256, 512)
 ROUNDS = 3
 ROUNDS_S = 25.0
-"""No further round of a family begins after this long."""
+"""No new round starts for a weight type after this many seconds."""
 
 
 async def measure_cpu(bench: Bench, *, swap: bool) -> Speeds:
@@ -32,8 +32,8 @@ async def measure_cpu(bench: Bench, *, swap: bool) -> Speeds:
             for ubatch in BATCHES
         ]
         bench.report.trials += trials
-        await _take_turns(bench, model, trials)
-        # A choice between settings needs a figure for each.
+        await _time_interleaved(bench, model, trials)
+        # The planner compares these settings, so keep their speeds only if all were measured.
         if all(trial.decode_tokens_s and not trial.failure for trial in trials):
             rows.setdefault(model.shape.tiled, [_speed(model, each, trials) for each in trials])
             reading_s = model.shape.weight_bytes / DESCRIPTIONS[bench.engine].cpu_start.bytes_s
@@ -45,8 +45,8 @@ async def measure_cpu(bench: Bench, *, swap: bool) -> Speeds:
     return Speeds(cpu=speeds, cpu_start_s=min(starts, default=None))
 
 
-async def _take_turns(bench: Bench, model: BenchModel, trials: list[Trial]) -> None:
-    """All are loaded at once and timed in turn, so that a passing load favours none of them."""
+async def _time_interleaved(bench: Bench, model: BenchModel, trials: list[Trial]) -> None:
+    """Interleave the rounds of all the trials, so that background load affects them alike."""
     async with AsyncExitStack() as stack:
         loaded = [await stack.enter_async_context(bench.running(model, trial)) for trial in trials]
         runs = [run for run in loaded if run]
@@ -58,11 +58,11 @@ async def _take_turns(bench: Bench, model: BenchModel, trials: list[Trial]) -> N
             if time.monotonic() > deadline:
                 break
         for run in runs:
-            bench.weigh(run)
+            bench.measure_memory(run)
 
 
 def _speed(model: BenchModel, trial: Trial, family: list[Trial]) -> CpuSpeed:
-    """Decoding does not depend on the batch size, so the sizes share their best figure."""
+    """One trial's speeds. Decoding ignores the batch size, so take the best over all sizes."""
     launch, size = trial.launch, model.shape.active_bytes
     decode = max(each.decode_tokens_s for each in family if each.launch.repack == launch.repack)
     return CpuSpeed(

@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 
 PLAIN = Case("llama3.2-3b", 28, {})
-"""The only one that is filled with weights, and whose speed the planner keeps."""
+"""The only case that has real weight data, and the only one whose speed the planner uses."""
 OTHERS = (
     Case("llama3.1-8b", 8, {"kv_type": "q8_0"}),
     Case("llama3.1-8b", 8, {"flash_attn": False}),
@@ -60,7 +60,7 @@ async def measure_gpus(bench: Bench, gpus: Sequence[Pool]) -> Speeds:
                     await bench.time_a_round(run)
             if run is None or trial.failure:
                 continue
-            bench.weigh(run)
+            bench.measure_memory(run)
         if case is PLAIN:
             plain.append((model, trial))
             if "gpu" not in bench.report.swap_s:
@@ -86,7 +86,10 @@ def _cases(roomiest: Sequence[Pool]) -> Iterator[tuple[Case, Sequence[Pool]]]:
 
 
 def _speed(model: BenchModel, trial: Trial, trials: Sequence[Trial]) -> GpuSpeed:
-    """The excess is the median, which finds what all launches share and hides no wrong estimate."""
+    """One card's speeds, and the memory that it takes beyond the estimates.
+
+    That excess is the median over the trials, so that one wrong estimate is not absorbed into it.
+    """
     size, token_s = model.shape.active_bytes, 1 / trial.decode_tokens_s
     cards = [each.memory[0] for each in trials if each.gpus == trial.gpus and each.memory]
     excesses = [c.measured_bytes - c.estimate_bytes for c in cards if c.measured_bytes is not None]

@@ -1,4 +1,4 @@
-"""What the selftest found. It holds no path, host name, user name, GPU UUID or engine's log."""
+"""The selftest's report. Safe to share: it has no path, host or user name, GPU UUID or log."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from fit.snapshot import Speeds
 from fit.units import MiB
 
 TOLERANCE_BYTES = 100 * MiB
-"""How far an engine may pass the planner's figure before its estimate counts as wrong."""
+"""How far an engine may exceed its estimate before the estimate counts as wrong."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

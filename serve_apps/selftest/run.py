@@ -18,8 +18,9 @@ from placement.probes import Prober
 from placement.probes.sample import Sample
 from placement.storage.files import exclusively
 from placement.storage.home import roost_home
-from serve_apps.engines import EngineHost, discover
-from serve_apps.engines.speeds import store_speeds
+from serve_apps.engines.caches import store_speeds
+from serve_apps.engines.host import EngineHost
+from serve_apps.engines.registry import discover
 from serve_apps.selftest.bench import Bench
 from serve_apps.selftest.cpu import measure_cpu
 from serve_apps.selftest.gpu import measure_gpus
@@ -32,16 +33,16 @@ _GPU_DISK_BYTES = 2 * GiB
 
 
 def selftest(settings: Settings, say: Callable[[str], None], *, brief: bool = False) -> Report:
-    """Of the engine that `auto` gives a GGUF model. `brief` measures only the CPU's speeds.
+    """Test the default engine for GGUF models. With `brief`, measure only the CPU's speeds.
 
-    Blocks. `say` is told of the progress. Raises RoostError.
+    Blocks, and passes progress messages to `say`. Raises `RoostError`.
     """
     engine = next(e for e in preferred_engines(None, gpu=False) if e in readers_of("gguf"))
-    if (abilities := discover(settings).get(engine)) is None:
+    if (capabilities := discover(settings).get(engine)) is None:
         raise RoostError(f"{engine} is not installed; `roost doctor` says how to get it")
     sample, folder = Prober().sample({}), roost_home() / "selftest"
-    report = Report(engine=engine, build=abilities.build, machine=_machine(sample))
-    if brief or not abilities.gpu:
+    report = Report(engine=engine, build=capabilities.build, machine=_machine(sample))
+    if brief or not capabilities.gpu:
         if sample.gpus and not brief:
             say(f"This build of {engine} cannot use the GPU; `roost doctor --fix` makes one.")
         sample = replace(sample, gpus=())
@@ -56,7 +57,7 @@ def selftest(settings: Settings, say: Callable[[str], None], *, brief: bool = Fa
             await host.close()
         return replace(speeds, cpu=on_cpu.cpu, cpu_start_s=on_cpu.cpu_start_s)
 
-    # Two at once would slow each other. The folder is fixed, so a killed run's files go too.
+    # Two selftests would slow each other. A fixed folder lets this run clean up after a killed one.
     with exclusively(folder.with_suffix(".lock")), socket_folder() as run_dir:
         shutil.rmtree(folder, ignore_errors=True)
         require_room([(folder, _GPU_DISK_BYTES if sample.gpus else _CPU_DISK_BYTES)])
@@ -67,16 +68,16 @@ def selftest(settings: Settings, say: Callable[[str], None], *, brief: bool = Fa
             shutil.rmtree(folder, ignore_errors=True)
     for trial in report.trials:
         trial.failure = trial.failure or _overrun(trial, speeds)
-    if abilities.speeds_key and (speeds.cpu or speeds.gpus):
-        report.speeds = _merged(speeds, abilities)
-        store_speeds(abilities.speeds_key, report.speeds)
+    if capabilities.speeds_key and (speeds.cpu or speeds.gpus):
+        report.speeds = _merged(speeds, capabilities)
+        store_speeds(capabilities.speeds_key, report.speeds)
     return report
 
 
 def tune(settings: Settings) -> str:
-    """Measures the CPU for the choice of repacking and batch, and says how it went in a sentence.
+    """Measure the CPU so that plans can choose `repack` and the batch size. Returns a message.
 
-    Blocks for up to about a minute. Raises RoostError.
+    Blocks for up to about a minute. Raises `RoostError`.
     """
     report = selftest(settings, lambda _: None, brief=True)
     if report.speeds is None:
@@ -86,7 +87,7 @@ def tune(settings: Settings) -> str:
 
 
 def _overrun(trial: Trial, speeds: Speeds) -> str:
-    """Against the planner's figure from now on: the estimate, with the card's excess."""
+    """Describe memory used beyond the estimate plus the card's measured excess; "" if none."""
     excesses = {gpu.name: gpu.excess_bytes for gpu in speeds.gpus}
     for memory, card in zip_longest(trial.memory, trial.gpus):
         if memory and memory.measured_bytes:
@@ -96,9 +97,9 @@ def _overrun(trial: Trial, speeds: Speeds) -> str:
     return ""
 
 
-def _merged(new: Speeds, abilities: Capabilities) -> Speeds:
-    """What was not measured this time stays as it was."""
-    old, names = abilities.speeds or Speeds(), {gpu.name for gpu in new.gpus}
+def _merged(new: Speeds, capabilities: Capabilities) -> Speeds:
+    """The new speeds, plus the stored ones for anything that was not measured this time."""
+    old, names = capabilities.speeds or Speeds(), {gpu.name for gpu in new.gpus}
     families = {row.tiled for row in new.cpu}
     return Speeds(
         cpu=(*new.cpu, *(row for row in old.cpu if row.tiled not in families)),

@@ -1,6 +1,6 @@
 """What vLLM 0.36 asks of a launch, for the fake one. It shares no sums with `fit`.
 
-tests/serve_apps/engines/test_vllm_launches.py holds these to the real one.
+tests/serve_apps/engines/vllm/test_launches.py holds these to the real one.
 """
 
 from itertools import pairwise

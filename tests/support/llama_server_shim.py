@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from serve_apps.engines.llama_cpp.program import wheel_program
+from serve_apps.engines.llama_cpp.installed import wheel_program
 
 
 def write_program(path: Path, shell: str) -> Path:

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     tried: set[tuple[str, str]] = set()
     # Two rounds, because one fix can reveal another: a newly installed vLLM lacks its kernels.
     for _ in range(2 if args.fix else 0):
-        if due := [f for f in findings if f.mend and (f.subject, f.message) not in tried]:
+        if due := [f for f in findings if f.fix and (f.subject, f.message) not in tried]:
             tried |= {(finding.subject, finding.message) for finding in due}
             for finding in due:
                 ran.append(_run_fix(finding))
@@ -47,12 +47,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_fix(finding: Finding) -> dict[str, object]:
-    assert finding.mend
+    assert finding.fix
     status = 0
     # Treat SIGTERM like Ctrl-C, so that `kill` also ends the compilers that the fix started.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        finding.mend()
+        finding.fix()
     except (RoostError, OSError) as error:
         print(f"roost: {error}", file=sys.stderr)
         status = 1
@@ -78,7 +78,7 @@ def _as_json(finding: Finding) -> dict[str, object]:
         "subject": finding.subject,
         "message": finding.message,
         "command": shlex.join(finding.command) or None,
-        "automatic": finding.mend is not None,
+        "automatic": finding.fix is not None,
     }
 
 

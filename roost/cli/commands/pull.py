@@ -85,7 +85,7 @@ def _is_installed(engine: Engine, catalogue: Catalogue) -> bool:
     if (adapter := adapters(catalogue.engines).get(engine)) is None:
         return False
     verify_binary(adapter.settings)
-    return adapter.abilities() is not None
+    return adapter.capabilities() is not None
 
 
 def _update(spec: ModelSpec) -> None:

@@ -1,1 +1,1 @@
-"""llama.cpp's own server: embedded from the xllamacpp wheel, or a binary that the user names."""
+"""The llama.cpp engine: llama-server as a binary, or embedded in the xllamacpp wheel."""

@@ -7,14 +7,14 @@ from pathlib import Path
 from fit.snapshot import Capabilities
 from fit.units import MiB
 from placement.config.catalogue import EngineSettings, ModelSpec
-from placement.protocol.failures import Cause, Failure
+from placement.protocol.failures import Cause
 from serve_apps.addresses import free_port
 from serve_apps.engines.adapter import Adapter, HostContext
+from serve_apps.engines.caches import speeds_key, stored_speeds
 from serve_apps.engines.interface import EngineFailed, EngineOrder, PartOrder
 from serve_apps.engines.llama_cpp.command import PER_SLOT_CONTEXT, server_arguments
-from serve_apps.engines.llama_cpp.installed import machine_kind
-from serve_apps.engines.llama_cpp.options import constrains, thread_limit, user_arguments
-from serve_apps.engines.llama_cpp.program import Program, find_program
+from serve_apps.engines.llama_cpp.installed import Program, find_program, machine_kind
+from serve_apps.engines.llama_cpp.options import resumable, thread_limit, user_arguments
 from serve_apps.engines.llama_cpp.rpc import (
     RPC_ENVIRONMENT,
     RPC_PROGRAM,
@@ -23,24 +23,23 @@ from serve_apps.engines.llama_cpp.rpc import (
 )
 from serve_apps.engines.llama_cpp.server import LlamaServer
 from serve_apps.engines.process.environment import engine_environment
-from serve_apps.engines.speeds import speeds_key, stored_speeds
-from serve_apps.engines.tasks import task_of
+from serve_apps.engines.request_checks import task_of
 
 SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
 TUNING = {
-    # How long a thread spins at a barrier before it sleeps. OpenMP's default of 300,000 makes
-    # threads that share a core wait out each other's time slices; too few makes every barrier a
-    # sleep. Only x86 pauses for tens of cycles in each spin.
+    # How long a thread spins at a barrier before it sleeps. With OpenMP's default of 300,000,
+    # threads that share a core spin through each other's CPU time; with too few, every barrier is a
+    # sleep. x86 needs fewer spins, because only there does each one pause for tens of cycles.
     "GOMP_SPINCOUNT": "1000" if os.uname().machine == "x86_64" else "30000",
-    # By default glibc raises these as large blocks are freed, and then keeps dropped prompts.
+    # glibc otherwise raises these as large blocks are freed, and then never returns freed prompts.
     "MALLOC_MMAP_THRESHOLD_": str(1 * MiB),
     "MALLOC_TRIM_THRESHOLD_": str(2 * MiB),
-    # Else a failed assertion holds its memory while it waits for a debugger.
+    # Otherwise a process that fails an assertion keeps its memory while it waits for a debugger.
     "GGML_NO_BACKTRACE": "1",
-    # Where llama.cpp looks for the user's config.ini. Nothing can be under this.
+    # Stops llama.cpp from finding the user's config.ini.
     "XDG_CONFIG_HOME": os.devnull,
 }
-# A thread's own heap grows a page at a time, which slows the reading of a tokenizer by a tenth.
+# Per-thread malloc arenas grow a page at a time, which slows loading a tokenizer by a tenth.
 _CPU_TUNING = {"MALLOC_ARENA_MAX": "1"}
 
 
@@ -48,9 +47,9 @@ class LlamaServerAdapter(Adapter):
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
         self._measured: set[str] = set()
-        """GPU launches that have run a full batch. A swap need not wait for that again."""
+        """GPU launches that have already been warmed up and measured; later starts skip that."""
 
-    def abilities(self) -> Capabilities | None:
+    def capabilities(self) -> Capabilities | None:
         program = find_program(self.settings)
         if program is None or not program.path.is_file():
             return None
@@ -71,24 +70,20 @@ class LlamaServerAdapter(Adapter):
     def check(self, spec: ModelSpec) -> None:
         user_arguments(spec.args)
 
-    async def start(self, order: EngineOrder, site: HostContext) -> LlamaServer:
+    async def start(self, order: EngineOrder, host: HostContext) -> LlamaServer:
         if (program := find_program(self.settings)) is None:
             raise _missing("llama.cpp")
         if SYSTEM_CONFIG.exists():
-            raise EngineFailed(
-                Failure(
-                    cause=Cause.BAD_ARGUMENT,
-                    message=f"llama.cpp would take options from {SYSTEM_CONFIG}, outside the plan.",
-                    advice="Move that file to ~/.config/llama.cpp/, which engines do not read.",
-                )
-            )
-        socket, threads = site.new_socket(), thread_limit(order.spec.args) or site.cores
+            message = f"llama.cpp would take options from {SYSTEM_CONFIG}, outside the plan."
+            advice = "Move that file to ~/.config/llama.cpp/, which engines do not read."
+            raise EngineFailed.because(Cause.BAD_ARGUMENT, message, advice)
+        socket, threads = host.new_socket(), thread_limit(order.spec.args) or host.cores
         arguments = await asyncio.to_thread(server_arguments, order, socket, threads, program.knows)
-        group = await site.spawn([*program.command, *arguments], _environment(order))
-        server = LlamaServer(order, group, socket, site.log_path(order), threads)
-        # Builds from before that option cannot continue a chat that has begun to reason.
-        server.continues_answers = PER_SLOT_CONTEXT in arguments and not constrains(order.spec.args)
-        # With adapters from `args`, a request sets its own scales, which a saved slot would lose.
+        group = await host.spawn([*program.command, *arguments], _environment(order))
+        server = LlamaServer(order, group, socket, host.log_path(order), threads)
+        # Builds that predate PER_SLOT_CONTEXT cannot continue a chat once reasoning has begun.
+        server.continues_answers = PER_SLOT_CONTEXT in arguments and resumable(order.spec.args)
+        # With LoRA adapters in `args`, requests set their own scales, which a saved slot loses.
         if task_of(order) == "generate" and not any("lora" in key for key in order.spec.args):
             server.state_format = _state_format(order, program)
         launch = repr((program.path, order.spec, order.placement.launch, order.part.gpus))
@@ -101,15 +96,15 @@ class LlamaServerAdapter(Adapter):
         server.settled.add_done_callback(remember)
         return server
 
-    async def lend(self, order: PartOrder, site: HostContext) -> RpcServer:
+    async def start_worker(self, order: PartOrder, host: HostContext) -> RpcServer:
         program = find_program(self.settings)
         if program is None or program.rpc_server is None or order.wiring is None:
             raise _missing(RPC_PROGRAM)
-        host, threads = order.wiring.host, thread_limit(order.spec.args) or site.cores
-        port = free_port(host)
-        command = [str(program.rpc_server), *rpc_arguments(order.part, host, port, threads)]
-        group = await site.spawn(command, _environment(order))
-        return RpcServer(order, group, site.new_socket(), site.log_path(order), f"{host}:{port}")
+        ip, threads = order.wiring.host, thread_limit(order.spec.args) or host.cores
+        port = free_port(ip)
+        command = [str(program.rpc_server), *rpc_arguments(order.part, ip, port, threads)]
+        group = await host.spawn(command, _environment(order))
+        return RpcServer(order, group, host.new_socket(), host.log_path(order), ip, port)
 
 
 def _environment(order: PartOrder) -> dict[str, str]:
@@ -118,11 +113,11 @@ def _environment(order: PartOrder) -> dict[str, str]:
 
 
 def _state_format(order: EngineOrder, program: Program) -> str:
-    """The context, the pool and the slots may differ from one run to the next."""
+    """The key of saved conversations. It omits the context, pool and slots, which may change."""
     launch, spec, loras = order.placement.launch, order.spec, (*order.files.loras, order.spec.loras)
     return repr((program.path, launch.kv_type, launch.flash_attn, spec.args, spec.env, loras))
 
 
 def _missing(what: str) -> EngineFailed:
     message, advice = f"{what} is not installed.", "`roost doctor --fix` builds it."
-    return EngineFailed(Failure(cause=Cause.MISSING_ENGINE, message=message, advice=advice))
+    return EngineFailed.because(Cause.MISSING_ENGINE, message, advice)

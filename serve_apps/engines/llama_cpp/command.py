@@ -1,4 +1,4 @@
-"""The llama-server command line for an order."""
+"""Builds the llama-server command line for an order."""
 
 import os
 from collections.abc import Callable
@@ -11,10 +11,10 @@ from fit.units import MiB
 from serve_apps.engines.interface import EngineOrder
 from serve_apps.engines.llama_cpp.lora import lora_arguments
 from serve_apps.engines.llama_cpp.options import user_arguments
-from serve_apps.engines.tasks import task_of
+from serve_apps.engines.request_checks import task_of
 
 PER_SLOT_CONTEXT = "--kv-unified-per-slot"
-"""Without it, a request could take the whole of a pool that is larger than its context."""
+"""Caps each request at the context. Without it, one request could fill a larger KV pool."""
 # "trace", the first level at which llama.cpp says where it put the layers.
 _PLACEMENT_VERBOSITY = 4
 
@@ -22,20 +22,20 @@ _PLACEMENT_VERBOSITY = 4
 def server_arguments(
     order: EngineOrder, socket: Path, threads: int, knows: Callable[[str], bool]
 ) -> list[str]:
-    """`knows` says whether the program's help lists a word."""
+    """`knows(word)` tells whether this build's `--help` lists an option or value."""
     launch = order.placement.launch
     checkpoints, cache_mib = host_caches(order.files.shape, launch)
     if order.spec.variants:
         cache_mib = 0  # Older builds give a cached prompt to a request with other adapters.
-    # Progress, cancellation and new requests all wait for the end of a batch. Only a pipeline
-    # of several devices gains from a batch of several steps.
+    # Keep batches small: progress, cancellation and new requests all wait for a batch to end. Only
+    # a pipeline over several devices gains from several micro-batches in one batch.
     batch = launch.ubatch * (4 if len(launch.gpu_layers) > 1 else 1)
     # llama.cpp aborts unless a batch has room for a token from each slot.
     batch = max(batch, launch.slots)
     slots = launch.slots if task_of(order) == "generate" else min(launch.slots, launch.ubatch)
     values = {
         "model": order.files.path.absolute(),
-        # A comma would make two names.
+        # llama.cpp splits aliases at commas.
         "alias": order.placement.model.replace(",", "_"),
         "host": socket,
         "ctx-size": launch.pool_tokens,
@@ -49,7 +49,7 @@ def server_arguments(
         "threads-batch": threads,
         "threads-http": launch.slots + 4,
     }
-    # A build that lacks one of these lacks the behaviour that it turns off or bounds.
+    # These are safe to omit: a build without the option also lacks the feature that it controls.
     if_known = (
         ("--cache-ram", str(cache_mib)),
         ("--ctx-checkpoints", str(checkpoints)),
@@ -74,16 +74,17 @@ def server_arguments(
 
 
 def _flash_attention(launch: Launch) -> str:
-    """Forced on where CUDA has no kernel, it would run on the CPU. A quantised cache needs it."""
+    """Prefer "auto": "on" runs on the CPU if CUDA has no kernel. A quantised cache needs "on"."""
     if not launch.flash_attn:
         return "off"
     return "auto" if launch.gpu_layers and launch.kv_type in ("f16", "bf16", "f32") else "on"
 
 
 def _idle_slots(order: EngineOrder, cache_mib: int) -> str:
-    """Only a conversation in a slot can be saved, but a full pool drops the idle ones unseen.
+    """Choose whether idle conversations move from their slots to the prompt cache in RAM.
 
-    So they move to the prompt cache only if the pool is small, and the cache would take them all.
+    Only a conversation in a slot can be saved, but a full pool silently drops idle ones. So they
+    move only if the pool is a single context and the prompt cache can hold all of it.
     """
     launch = order.placement.launch
     pool_bytes = estimate(order.files.shape, launch).kv_bytes
@@ -92,12 +93,12 @@ def _idle_slots(order: EngineOrder, cache_mib: int) -> str:
 
 
 def _devices(order: EngineOrder) -> list[str]:
-    """Naming the devices makes a missing one an error, where llama.cpp would use the CPU."""
+    """Name the devices, so that a missing GPU is an error and not a silent fallback to the CPU."""
     launch = order.placement.launch
     if not launch.gpu_layers:
         return ["--device", "none"]
     return [
-        # First, because it is what makes the names of the other nodes' devices known.
+        # --rpc must come before --device, because it defines the names of the remote devices.
         *(("--rpc", ",".join(order.wiring.peers)) if order.wiring else ()),
         *("--device", ",".join(_device_names(order))),
         *("--gpu-layers", str(sum(launch.gpu_layers))),
@@ -114,7 +115,7 @@ def _device_names(order: EngineOrder) -> list[str]:
 
 
 def _companions(order: EngineOrder, knows: Callable[[str], bool]) -> list[str]:
-    """The projector and the draft model go whole on the first device."""
+    """Options for the projector and the draft model, which go whole on the first device."""
     files, launch = order.files, order.placement.launch
     words = []
     if files.projector:

@@ -1,4 +1,4 @@
-"""What llama.cpp would pass over in silence: put in its own terms, or refused by name."""
+"""Adapts requests to llama.cpp: a field that it would silently ignore is translated or refused."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -7,8 +7,7 @@ from serve_apps import apis
 from serve_apps.apis import APIS, Api, at, objects, tool_name
 from serve_apps.engines.interface import EngineOrder, Unsupported
 from serve_apps.engines.llama_cpp.word_pieces import WordPieces
-from serve_apps.engines.media import check_media
-from serve_apps.engines.tasks import refuse_other_task, refuse_tools
+from serve_apps.engines.request_checks import check_media, refuse_other_task, refuse_tools
 
 Request = dict[str, Any]
 _ITEMS = (None, "message", "function_call", "function_call_output", "reasoning")
@@ -21,11 +20,11 @@ class Dialect:
         self._word_pieces = WordPieces(order.files.path)
 
     def learn(self, props: object) -> None:
-        """From the engine's /props: what its chat template can show."""
+        """Record what the chat template supports, from the engine's reply to /props."""
         self._template = at(props, "chat_template_caps") or {}
 
     def adapt(self, route: str, request: Request) -> Request | None:
-        """None if the request can go as it came. The request itself is never changed."""
+        """Return a changed copy of the request, or None if it needs no change."""
         api = APIS[route]
         refuse_other_task(self._order, route)
         if self._order.files.projector:
@@ -45,7 +44,7 @@ class Dialect:
         return request | changes if changes else None
 
     def _tokenize(self, request: Request) -> Request:
-        """Given ids, it gives them back. `prompt` is vLLM's name for the text."""
+        """Also accept vLLM's `prompt` field. llama.cpp returns token ids in `content` as given."""
         content = request.get("content", request.get("prompt"))
         encoder = self._order.files.shape.encoder
         if encoder and isinstance(content, str) and (exact := self._word_pieces.exact(content)):
@@ -62,24 +61,24 @@ class Dialect:
             return {"tools": [], "tool_choice": {"type": "auto"}}
         for tool in tools:
             if (type_ := tool.get("type")) not in (None, "custom" if anthropic else "function"):
-                _lacks(f"tools of type {str(type_)[:60]!r}")
+                _refuse(f"tools of type {str(type_)[:60]!r}")
         if self._template.get("supports_tools") is False:
             refuse_tools(self._order)
         if at(choice, "disable_parallel_tool_use") and self._template.get(
             "supports_parallel_tool_calls"
         ):
-            _lacks("`disable_parallel_tool_use`; use `parallel_tool_calls` in a chat completion")
+            _refuse("`disable_parallel_tool_use`; use `parallel_tool_calls` in a chat completion")
         if not isinstance(choice, dict) or (anthropic and kind in ("auto", "any")):
             return {}
-        # It cannot be told which tool to call, so it is offered that one alone.
+        # llama.cpp cannot be forced to call a named tool, so offer it only that tool.
         chosen = [tool for tool in tools if (name := tool_name(tool)) and name == tool_name(choice)]
         if not chosen:
-            _lacks("a `tool_choice` object that names none of `tools`")
+            _refuse("a `tool_choice` object that names none of `tools`")
         return {"tools": chosen, "tool_choice": {"type": "any"} if anthropic else "required"}
 
 
 def _chat(request: Request) -> Request:
-    """It gives no `logprobs` unless it gives at least one alternative too."""
+    """llama.cpp returns `logprobs` only if at least one alternative is requested too."""
     if request.get("top_logprobs") != 0:
         return {}
     return {"top_logprobs": 1 if request.get("logprobs") else None}
@@ -88,31 +87,31 @@ def _chat(request: Request) -> Request:
 def _completions(request: Request) -> Request:
     for name in ("echo", "suffix"):
         if request.get(name):
-            _lacks(f"`{name}`")
+            _refuse(f"`{name}`")
     return {"n_probs": 1} if type(count := request.get("logprobs")) is int and not count else {}
 
 
 def _responses(request: Request) -> Request:
     if request.get("top_logprobs") or "logprobs" in str(request.get("include")):
-        _lacks("`top_logprobs`, or logprobs in `include`, in /v1/responses")
+        _refuse("`top_logprobs`, or logprobs in `include`, in /v1/responses")
     changes = _chat(request)
     if kind := at(request, "text", "format", "type"):
         changes["response_format"] = {"type": kind, "json_schema": request["text"]["format"]}
     items, kept = objects(request.get("input")), []
     for item in items:
         if (kind := item.get("type")) not in _ITEMS or not (kind or "role" in item):
-            _lacks(f"`input` items of type {str(kind or 'item_reference')[:60]!r}")
+            _refuse(f"`input` items of type {str(kind or 'item_reference')[:60]!r}")
         if kind is None and item["role"] == "assistant":
             kept.append(item | {"type": "message"})
         elif kind != "reasoning" or item.get("content"):
-            # Without content, reasoning is another server's, and only that one can read it.
+            # A reasoning item without content is another server's opaque state, so it is dropped.
             kept.append(item)
     return changes if kept == items else changes | {"input": kept}
 
 
 def _messages(request: Request) -> Request:
     if request.get("output_format") or at(request, "output_config", "format"):
-        _lacks(
+        _refuse(
             "`output_config.format` in /v1/messages. "
             "Use a tool, or `response_format` in /v1/chat/completions"
         )
@@ -125,16 +124,16 @@ def _messages(request: Request) -> Request:
     if template and isinstance(given := request.get("chat_template_kwargs", {}), dict):
         changes["chat_template_kwargs"] = template | given
     messages = objects(request.get("messages"))
-    kept = [turn for message in messages for turn in _turns(message)]
+    kept = [part for message in messages for part in _split_tool_results(message)]
     return changes if kept == messages else changes | {"messages": kept}
 
 
-def _turns(message: Request) -> list[Request]:
-    """It would put the text of a message ahead of the tools' results that the text follows."""
+def _split_tool_results(message: Request) -> list[Request]:
+    """Split tool results from the text after them, which llama.cpp would otherwise put first."""
     blocks = objects(message.get("content"))
     kinds = [block.get("type") for block in blocks]
     if "tool_addition" in kinds or "tool_removal" in kinds:
-        _lacks("`tool_addition` or `tool_removal`")
+        _refuse("`tool_addition` or `tool_removal`")
     if kinds.count("tool_result") in (0, len(kinds)):
         return [message]
     results = [block for block in blocks if block.get("type") == "tool_result"]
@@ -143,9 +142,9 @@ def _turns(message: Request) -> list[Request]:
 
 
 def _rerank(request: Request) -> Request:
-    """It fetches an `image` that is a URL, with or without a projector."""
+    """Check the images too: llama.cpp fetches an `image` URL here even without a projector."""
     if request.get("max_tokens_per_doc"):
-        _lacks("`max_tokens_per_doc`")
+        _refuse("`max_tokens_per_doc`")
     given = objects([request.get("query")]) + objects(
         request.get("documents", request.get("texts"))
     )
@@ -163,5 +162,5 @@ _CHANGES: dict[str, Callable[[Request], Request]] = {
 }
 
 
-def _lacks(what: str) -> NoReturn:
+def _refuse(what: str) -> NoReturn:
     raise Unsupported(f"llama.cpp does not support {what}.")

@@ -1,4 +1,4 @@
-"""Turns a user's own `llama-server` command into a model's keys."""
+"""Turns a user's `llama-server` command into a model's keys, for `roost import`."""
 
 from pathlib import Path
 
@@ -45,8 +45,7 @@ _LONG_NAMES = {
     }.items()
     for short in shorts.split()
 }
-_MOOT = {"host", "port", "a", "alias", "jinja", "metrics", "no-webui", "slots"}
-"""Roost does these itself, to the same effect."""
+_SET_BY_ROOST = {"host", "port", "a", "alias", "jinja", "metrics", "no-webui", "slots"}
 
 
 def read_command(command: list[str], folder: Path, note: Note) -> Entry | None:
@@ -71,7 +70,7 @@ def read_command(command: list[str], folder: Path, note: Note) -> Entry | None:
     entry["task"] = "rerank" if given.pop("reranking", None) else entry["task"]
     context, slots = positive(given.pop("ctx-size", 0)), positive(given.pop("parallel", 0))
     if not given.pop("kv-unified", None) and isinstance(context, int) and isinstance(slots, int):
-        context //= slots  # Its slots each get an equal part.
+        context //= slots  # llama-server divides the context among its slots.
     entry |= {"context": context, "slots": slots, "max_tokens": positive(given.pop("predict", 0))}
     keys, values = given.pop("cache-type-k", "f16"), given.pop("cache-type-v", "f16")
     if keys != values:
@@ -86,11 +85,11 @@ def read_command(command: list[str], folder: Path, note: Note) -> Entry | None:
     entry["cpu_moe"] = positive(given.pop("n-cpu-moe", 0))
     if given.get("threads") in (0, -1):
         del given["threads"]
-    return entry | {"args": {name: given[name] for name in given if name not in _MOOT}}
+    return entry | {"args": {name: given[name] for name in given if name not in _SET_BY_ROOST}}
 
 
 def _without_loras(words: list[str], folder: Path) -> tuple[list[str], list[Entry | str]]:
-    """Takes out each `--lora A,B` and `--lora-scaled A:0.5,B:2`, or `A 0.5` as it once was."""
+    """Extract each `--lora A,B` and `--lora-scaled A:0.5,B:2`, or the older form `A 0.5`."""
     kept: list[str] = []
     loras: list[Entry | str] = []
     left = words[::-1]

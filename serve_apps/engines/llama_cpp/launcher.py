@@ -1,6 +1,7 @@
 """Runs the server in the xllamacpp wheel as if it were `llama-server`.
 
-Its arguments are the wheel's library, then llama-server's own.
+The first argument is the path of the wheel's library, and the rest are llama-server's. This runs
+under `python -IS`, so it may import only the standard library.
 """
 
 import ctypes
@@ -17,12 +18,13 @@ _EXAMPLE_SERVER = 12
 
 def main() -> None:
     _, path, *arguments = sys.argv
-    # Loading the library by itself spares the imports of the package around it.
+    # Load only the extension module, to skip the imports of the package around it.
     loader = ExtensionFileLoader("xllamacpp.xllamacpp", path)
     wheel = loader.create_module(ModuleSpec(loader.name, loader, origin=path))
     loader.exec_module(wheel)
     params = wheel.CommonParams()
-    # The Python object begins with the C++ one, which begins with this field.
+    # The C++ `common_params` is the first member of the Python object, and `n_predict` is its first
+    # field. Check that layout with a marker value before passing the address to the parser.
     address, default = id(params) + object.__basicsize__, params.n_predict
     params.n_predict = 0x600DF00D
     if ctypes.c_int.from_address(address).value != params.n_predict:

@@ -1,4 +1,4 @@
-"""LoRA adapters in llama.cpp: all are loaded, and each request gives each of them a scale."""
+"""LoRA in llama.cpp: all adapters are loaded at start, and each request sets a scale for each."""
 
 import asyncio
 import json
@@ -8,26 +8,27 @@ from typing import Any
 
 from serve_apps import apis
 from serve_apps.engines.interface import EngineOrder, Scales, Unsupported
-from serve_apps.engines.lora import variant_of
+from serve_apps.engines.request_checks import variant_of
 
-TAKES_THE_DEFAULT = frozenset(api.path for api in (apis.MESSAGES, apis.EMBEDDINGS, apis.RERANK))
-"""llama.cpp drops `lora` from these requests, and applies the scales that were last set for all."""
+DEFAULT_SCALE_ROUTES = frozenset(api.path for api in (apis.MESSAGES, apis.EMBEDDINGS, apis.RERANK))
+"""Routes on which llama.cpp ignores a request's `lora` and applies its server-wide default scales.
+"""
 
 
 def lora_arguments(order: EngineOrder) -> list[str]:
-    """The list is comma-separated values. `--lora-scaled` would split a path at a colon."""
+    """Load every adapter. The list is CSV; `--lora-scaled` would split a path at a colon."""
     paths = (str(path.absolute()).replace('"', '""') for path in order.files.loras.values())
     return ["--lora", ",".join(f'"{path}"' for path in paths)] if order.files.loras else []
 
 
 def as_field(scales: Scales) -> list[dict[str, float]]:
-    """Every adapter is listed, because an empty list stands for the default."""
+    """A request's `lora` field. It lists every adapter, since an empty list means the default."""
     return [{"id": number, "scale": scale} for number, scale in enumerate(scales)]
 
 
-class Loras:
+class LoraScales:
     def __init__(self, order: EngineOrder, post: Callable[[str, bytes], Awaitable[Any]]) -> None:
-        """`post` gives None if the engine does not take the request."""
+        """`post` sends a request to the engine, and returns None if that fails."""
         self._order, self._post = order, post
         self._scales = {
             variant: tuple(
@@ -39,8 +40,8 @@ class Loras:
         self._default: Scales | None = None
         self._defaults_used: set[Scales] = set()
         self._setting: asyncio.Future[Any] | None = None
-        self._turnstile = asyncio.Lock()
-        self._relying = 0
+        self._lock = asyncio.Lock()
+        self._default_users = 0
         self._unused = asyncio.Event()
         self._unused.set()
 
@@ -48,23 +49,23 @@ class Loras:
         scales = self._scales[variant_of(self._order, request)]
         if "lora" in request:
             raise Unsupported("`lora` cannot be given here: a model's name chooses its adapters.")
-        return request if route in TAKES_THE_DEFAULT else request | {"lora": as_field(scales)}
+        return request if route in DEFAULT_SCALE_ROUTES else request | {"lora": as_field(scales)}
 
     @asynccontextmanager
     async def as_default(self, request: Mapping[str, Any]) -> AsyncIterator[None]:
-        """Holds the default at a request's scales. Those with other scales wait, in order."""
+        """Hold the default at this request's scales. Requests with other scales wait in order."""
         scales = self._scales[variant_of(self._order, request)]
-        async with self._turnstile:
+        async with self._lock:
             if scales != self._default:
                 await self._unused.wait()
                 await self._set_default(scales)
-            self._relying += 1
+            self._default_users += 1
             self._unused.clear()
         try:
             yield
         finally:
-            self._relying -= 1
-            if not self._relying:
+            self._default_users -= 1
+            if not self._default_users:
                 self._unused.set()
 
     def of_slot(self, slot: Mapping[str, Any]) -> Scales | None:
@@ -74,7 +75,7 @@ class Loras:
         return next(iter(self._defaults_used)) if len(self._defaults_used) == 1 else None
 
     async def _set_default(self, scales: Scales) -> None:
-        """A change goes on though its request is cancelled, so that no later one overtakes it."""
+        """Set the default. The call outlives a cancelled request, so changes stay in order."""
         self._default = None
         if self._setting:
             await asyncio.wait([self._setting])

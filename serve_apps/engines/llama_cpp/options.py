@@ -1,14 +1,13 @@
-"""The `args` that a model may give llama.cpp, and why it may not give the others."""
+"""Validates a model's `args` for llama.cpp, and turns them into command-line options."""
 
 import difflib
 from collections.abc import Mapping
 
 from placement.errors import InputError
+from serve_apps.engines.command_lines import Value
 
-Value = str | int | float | bool
-
-# Listed, because llama.cpp has several names for most options and gains new ones every week:
-# any that Roost does not know could move memory, open a port or log prompts.
+# An allow-list, because llama.cpp has several names for most options and gains new ones every week.
+# An option that Roost does not know could change memory use, open a port or log prompts.
 _VALUED = """
     adaptive-decay adaptive-target cache-reuse chat-template chat-template-file
     chat-template-kwargs checkpoint-min-step control-vector control-vector-scaled
@@ -75,10 +74,10 @@ def thread_limit(args: Mapping[str, Value]) -> int | None:
     return next((int(value) for key, value in args.items() if _name(key) == "threads"), None)
 
 
-def constrains(args: Mapping[str, Value]) -> bool:
-    """Whether they shape an answer in a way that would begin afresh if it were continued."""
+def resumable(args: Mapping[str, Value]) -> bool:
+    """False if `args` make generation stateful, as a grammar does, so that it cannot be resumed."""
     shaping = ("grammar", "json-schema", "mirostat", "n-predict", "predict", "reasoning-budget")
-    return any(_name(key).startswith((*shaping, "seed")) for key in args)
+    return not any(_name(key).startswith((*shaping, "seed")) for key in args)
 
 
 def user_arguments(args: Mapping[str, Value]) -> list[str]:
@@ -106,5 +105,5 @@ def _words(key: str, value: Value) -> list[str]:
     if reason := _REASONS.get(positive):
         raise InputError(f"args.{key} is refused: {reason}.")
     near = difflib.get_close_matches(name, f"{_VALUED} {_SWITCHES} {_NEGATABLE}".split(), n=1)
-    mend = f"Did you mean {near[0]}?" if near else "docs/reference/engines.md says which are."
-    raise InputError(f"args.{key} is not an option that Roost passes to llama.cpp. {mend}")
+    advice = f"Did you mean {near[0]}?" if near else "docs/reference/engines.md says which are."
+    raise InputError(f"args.{key} is not an option that Roost passes to llama.cpp. {advice}")

@@ -1,11 +1,12 @@
-"""A running llama.cpp server."""
+"""Controls a running llama-server: warm-up, progress, token counts and saved conversations."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
@@ -19,27 +20,24 @@ from placement.probes.family import resident_bytes
 from placement.protocol.failures import Cause
 from serve_apps.engines.interface import EngineOrder, Progress, Scales
 from serve_apps.engines.llama_cpp.dialect import Dialect
-from serve_apps.engines.llama_cpp.full_batch import full_batch_requests
-from serve_apps.engines.llama_cpp.lora import TAKES_THE_DEFAULT, Loras, as_field
+from serve_apps.engines.llama_cpp.lora import DEFAULT_SCALE_ROUTES, LoraScales, as_field
 from serve_apps.engines.llama_cpp.rpc import LOST_PART
-from serve_apps.engines.lora import variant_of
-from serve_apps.engines.process.diagnosis import DRIVER_ADVICE, SIGNS, LogPattern
+from serve_apps.engines.process.diagnosis import DRIVER_ADVICE, LOG_PATTERNS, LogPattern
 from serve_apps.engines.process.group import ProcessGroup
-from serve_apps.engines.process.guarded import GuardedProcess
+from serve_apps.engines.process.guarded import IDLE_CORE_SHARE, GuardedProcess
 from serve_apps.engines.process.page_cache import read_ahead
+from serve_apps.engines.request_checks import task_of, variant_of
 
-_COUNTERS = {
+_COUNT_ROUTES = {
     "/v1/chat/completions": "/v1/chat/completions/input_tokens",
     "/v1/responses": "/v1/responses/input_tokens",
     "/v1/messages": "/v1/messages/count_tokens",
 }
 _COUNT_TIMEOUT_S = 30.0
 _SLOWEST_PREFILL_S = 2.0
-"""For each token. A batch that takes longer is a hang, however busy the CPU is."""
-_LEAST_WORK = 0.03
-"""The part of a core below which an engine may only be answering questions about its progress."""
-_STILL_MAPPED = 0.75
-_SPEED_OVER_S = 0.5
+"""Seconds per token. A batch that takes longer counts as hung, however busy the CPU is."""
+_RESIDENT_SHARE = 0.75
+_SPEED_WINDOW_S = 0.5
 _NO_GPU = (
     LogPattern(
         Cause.MISPLACED,
@@ -60,47 +58,54 @@ _NO_GPU = (
         DRIVER_ADVICE,
     ),
 )
+_IMAGE_SIDE = 2048
+"""The side of the warm-up image in pixels. The projector scales it down to its own maximum."""
 
 
 class LlamaServer(GuardedProcess):
     order: EngineOrder
     shared_pool = True
     runs_full_batch = False
-    """Before it counts as loaded."""
+    """Whether to warm up with `full_batch_requests` before counting as loaded."""
 
     def __init__(
         self, order: EngineOrder, group: ProcessGroup, socket: Path, log: Path, threads: int
     ) -> None:
         launch = order.placement.launch
-        # A CUDA build that was shown no GPU also reports that CUDA did not start.
-        self.signs = (*_NO_GPU, *SIGNS) if launch.gpu_layers and not launch.cpu_devices else SIGNS
+        # Use _NO_GPU only if a GPU is planned: with none visible, a CUDA build prints it too.
+        self.log_patterns = (
+            (*_NO_GPU, *LOG_PATTERNS)
+            if launch.gpu_layers and not launch.cpu_devices
+            else LOG_PATTERNS
+        )
         if order.wiring:
-            self.signs = (*self.signs, LOST_PART)
+            self.log_patterns = (*self.log_patterns, LOST_PART)
         super().__init__(order, group, socket, log)
-        self.concurrency = launch.slots
         if launch.cpu_moe or sum(launch.gpu_layers) <= order.files.shape.layers:
             self.threads = threads
         self.measurable = not launch.gpu_layers
         self._dialect = Dialect(order)
-        self._loras = Loras(order, partial(self.ask, timeout_s=None)) if order.files.loras else None
+        self._loras = (
+            LoraScales(order, partial(self.ask, timeout_s=None)) if order.files.loras else None
+        )
         self._slot_scales: dict[int, Scales] = {}
         self._offloaded: tuple[int, int] | None = None
         self._reading: tuple[float, dict[int, int]] = (time.monotonic(), {})
         self._batch: tuple[int, float] = (-1, 0.0)
         self._cpu = (time.monotonic(), 0.0)
 
-    def saw(self, line: str) -> None:
+    def on_log_line(self, line: str) -> None:
         self._check_placement(line)
         if line.endswith(": model loaded"):
             self._preparing = asyncio.create_task(self._prepare())
 
     async def park(self) -> None:
-        """There is nothing to do: the kernel may take an idle process's mapped weights."""
+        """Do nothing: the kernel can reclaim the mapped weights of an idle process by itself."""
 
     async def wake(self) -> None:
-        """Weights that the kernel took come back sooner in one read than page by page."""
+        """Read back weights that the kernel reclaimed; one large read beats many page faults."""
         private_bytes, all_bytes = resident_bytes([self.pid])
-        if all_bytes - private_bytes < self.order.files.shape.weight_bytes * _STILL_MAPPED:
+        if all_bytes - private_bytes < self.order.files.shape.weight_bytes * _RESIDENT_SHARE:
             read_ahead(self.order.files)
 
     async def progress(self) -> Progress | None:
@@ -138,14 +143,14 @@ class LlamaServer(GuardedProcess):
         return self._slot_scales[slot]
 
     async def set_scales(self, slot: int, scales: Scales) -> bool:
-        """Its files hold no scales. A restored slot keeps those of the request before."""
+        """Run a one-token request, since a restored slot keeps its previous request's scales."""
         if not scales:
             return True
         request = {"prompt": [1], "n_predict": 1, "id_slot": slot, "lora": as_field(scales)}
         return bool(await self.ask("/completion", json.dumps(request).encode(), timeout_s=None))
 
     def applying(self, route: str, request: Mapping[str, Any]) -> AbstractAsyncContextManager[None]:
-        if self._loras and route in TAKES_THE_DEFAULT:
+        if self._loras and route in DEFAULT_SCALE_ROUTES:
             return self._loras.as_default(request)
         return super().applying(route, request)
 
@@ -156,7 +161,7 @@ class LlamaServer(GuardedProcess):
         return await self._slot_action("restore", slot, descriptor, timeout_s)
 
     async def count_tokens(self, route: str, body: bytes) -> int | None:
-        if path := _COUNTERS.get(route):
+        if path := _COUNT_ROUTES.get(route):
             reply = await self.ask(path, body, timeout_s=_COUNT_TIMEOUT_S)
             return int(reply["input_tokens"]) if reply else None
         if route not in ("/v1/completions", "/completion"):
@@ -179,11 +184,11 @@ class LlamaServer(GuardedProcess):
         return adapted
 
     async def _slot_action(self, action: str, slot: int, descriptor: int, timeout_s: float) -> bool:
-        """Its folder for these files is the one in /proc that lists this process's descriptors."""
+        """Save or restore through a file descriptor; `--slot-save-path` is Roost's /proc/PID/fd."""
         body = json.dumps({"filename": str(descriptor)}).encode()
         if await self.ask(f"/slots/{slot}?action={action}", body, timeout_s=timeout_s):
             return True
-        # If it has yet to open the file, that number may by then be another file's.
+        # A late engine could open the descriptor after it is reused for another file, so kill it.
         if await self.ask("/slots", timeout_s=timeout_s) is None:
             self.fail(Cause.STALLED, f"did not {action} a conversation in time")
             await self.exited()
@@ -192,30 +197,29 @@ class LlamaServer(GuardedProcess):
     def _speed(self, decoded: dict[int, int]) -> float:
         """Tokens a second, of the task that has decoded most since the last reading."""
         (then, before), now = self._reading, time.monotonic()
-        if now - then < _SPEED_OVER_S:
+        if now - then < _SPEED_WINDOW_S:
             return 0.0
         self._reading = (now, decoded)
-        return max((n - before.get(task, 0) for task, n in decoded.items()), default=0) / (
-            now - then
-        )
+        gained = max((n - before.get(task, 0) for task, n in decoded.items()), default=0)
+        return gained / (now - then)
 
     async def _prepare(self) -> None:
-        """The load's deadline covers this."""
+        """Read the template's capabilities and warm up. The load's timeout covers this."""
         self._dialect.learn(await self.ask("/props", timeout_s=None))
         if self.runs_full_batch:
             for route, request in full_batch_requests(self.order):
-                # Named, so that its slot is never taken for one that had the default scales.
+                # Explicit scales, so that the slot is never mistaken for one with the default.
                 every = {"lora": as_field((1.0,) * len(self.order.files.loras))}
                 body = json.dumps(request | every if self._loras else request).encode()
                 reply = await self.ask(route, body, timeout_s=None)
             # The last request is one that every model takes.
             self.measurable = reply is not None
-            if not self.measurable:  # If it died of this, its end is about to be noticed.
+            if not self.measurable:  # If the warm-up killed it, wait to see the exit.
                 await asyncio.wait([self.settled], timeout=1.0)
         self.mark_loaded()
 
     def _check_placement(self, line: str) -> None:
-        """llama.cpp reports the model's layers first, and any draft model's after them."""
+        """Fail if too few layers reach the GPU. Only the first report counts; a draft's follows."""
         planned = sum(self.order.placement.launch.gpu_layers)
         found = planned and re.search(r"offloaded (\d+)/(\d+) layers to GPU", line)
         if found and not self._offloaded:
@@ -225,7 +229,7 @@ class LlamaServer(GuardedProcess):
                 self.fail(Cause.MISPLACED, meaning, DRIVER_ADVICE)
 
     def _cpu_s_in_batch(self, work: int) -> float:
-        """Counters stand still within a batch, which can take minutes on a CPU."""
+        """CPU seconds used, as progress within a batch, when token counters do not move."""
         now = time.monotonic()
         if work != self._batch[0]:
             self._batch = (work, now + self.order.placement.launch.ubatch * _SLOWEST_PREFILL_S)
@@ -234,6 +238,26 @@ class LlamaServer(GuardedProcess):
             with contextlib.suppress(psutil.Error):
                 cpu_s = psutil.Process(self.pid).cpu_times().user
                 since, before_s = self._cpu
-                if cpu_s - before_s > _LEAST_WORK * max(1.0, now - since):
+                if cpu_s - before_s > IDLE_CORE_SHARE * max(1.0, now - since):
                     self._cpu = (now, cpu_s)
         return self._cpu[1]
+
+
+def full_batch_requests(order: EngineOrder) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Warm-up requests that make llama.cpp allocate the GPU memory that it takes on first use.
+
+    That is its scratch pool, cuBLAS's workspace and a projector's scratch. The driver may also
+    compile kernels at this point, which can take a minute.
+    """
+    launch = order.placement.launch
+    tokens = [1] * max(1, min(launch.ubatch, launch.context - 8))
+    if task_of(order) != "generate":
+        yield "/embeddings", {"input": tokens}
+        return
+    brief = {"max_tokens": 2, "ignore_eos": True, "cache_prompt": False, "id_slot": 0}
+    if order.files.projector:
+        black = b"P5 %d %d 255\n" % (_IMAGE_SIDE, _IMAGE_SIDE) + bytes(_IMAGE_SIDE**2)
+        url = f"data:image/x-portable-graymap;base64,{base64.b64encode(black).decode()}"
+        content = [{"type": "image_url", "image_url": {"url": url}}]
+        yield "/v1/chat/completions", brief | {"messages": [{"role": "user", "content": content}]}
+    yield "/completion", brief | {"prompt": tokens}

@@ -1,7 +1,7 @@
-"""Exact tokens for a BERT embedder or reranker.
+"""Works around llama.cpp's inexact tokenizer for BERT embedders and rerankers.
 
 llama.cpp keeps only the first character of each Unicode decomposition and drops every mark, so
-Korean and Hindi words lose most of their letters. It also splits words of any length.
+Korean and Hindi words lose most of their letters. It also ignores WordPiece's word length limit.
 """
 
 import re
@@ -17,7 +17,7 @@ from serve_apps.engines.interface import Unsupported
 
 LONGEST_WORD = 100
 _INEXACT = re.compile(rf"[^\t\n\r -~]|(?<![A-Za-z0-9])[A-Za-z0-9]{{{LONGEST_WORD + 1}}}")
-"""llama.cpp gets all other text right."""
+"""Matches text that llama.cpp may tokenize wrongly: non-ASCII, control characters, long words."""
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 _SYMBOLS = range(0x2800, 0x2900)
 """Braille patterns, which both tokenizers take for letters with no case or accent."""
@@ -29,7 +29,7 @@ _SPECIAL_TYPES = (2, 3, 4)
 class _Tokenizer:
     compiled: Any
     pieces: list[str]
-    """By id. The unknown token is spelled as a character that the vocabulary lacks."""
+    """Each token's text, by id. The unknown token's is a character that the vocabulary lacks."""
     first: int
     last: int
     strips_accents: bool
@@ -40,7 +40,7 @@ class WordPieces:
         self._gguf = gguf
 
     def exact(self, inputs: object) -> list[Any] | None:
-        """`inputs` with ids in place of each text that needs them; None if none does."""
+        """`inputs` with token ids in place of each affected text; None if no text is affected."""
         listed = inputs if isinstance(inputs, list) else [inputs]
         needed = [isinstance(text, str) and bool(_INEXACT.search(text)) for text in listed]
         if not any(needed) or (tokenizer := self._tokenizer) is None:

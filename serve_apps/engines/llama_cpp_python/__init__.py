@@ -1,5 +1,5 @@
-"""llama-cpp-python's `Llama`, behind a small server of Roost's own.
+"""The llama-cpp-python engine: the package's `Llama` class behind a small server of Roost's own.
 
-The package's server cuts a stream off when a second request comes, cannot be cancelled in a
-prefill, shortens long inputs to embed, and reports no progress.
+The package's own server is not used, because it cuts off a stream when a second request comes,
+cannot be cancelled during prefill, truncates long inputs to embed, and reports no progress.
 """

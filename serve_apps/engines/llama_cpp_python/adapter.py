@@ -1,4 +1,4 @@
-"""Finds llama-cpp-python and starts it."""
+"""Finds and starts llama-cpp-python, and refuses the requests that it cannot serve."""
 
 import importlib.metadata
 import json
@@ -9,12 +9,11 @@ from typing import Any
 from fit.snapshot import Capabilities
 from placement.config.catalogue import ModelSpec
 from placement.errors import InputError
-from placement.protocol.failures import Cause, Failure
+from placement.protocol.failures import Cause
 from serve_apps.engines.adapter import Adapter, HostContext, launcher_command
-from serve_apps.engines.interface import EngineFailed, EngineOrder
+from serve_apps.engines.interface import EngineFailed, EngineOrder, Unsupported
 from serve_apps.engines.llama_cpp.adapter import TUNING
 from serve_apps.engines.llama_cpp.server import LlamaServer
-from serve_apps.engines.llama_cpp_python.limits import refuse_unsupported
 from serve_apps.engines.llama_cpp_python.settings import (
     NO_GPU,
     SAMPLING_DEFAULTS,
@@ -24,7 +23,7 @@ from serve_apps.engines.llama_cpp_python.settings import (
 from serve_apps.engines.process.diagnosis import LogPattern
 from serve_apps.engines.process.environment import engine_environment
 from serve_apps.engines.process.group import ProcessGroup
-from serve_apps.engines.tasks import task_of
+from serve_apps.engines.request_checks import task_of
 
 _CPU_ONLY = LogPattern(
     Cause.CPU_ONLY_BUILD,
@@ -33,10 +32,15 @@ _CPU_ONLY = LogPattern(
     "`roost doctor` prints the command that rebuilds it. Or set `device: cpu`.",
 )
 _POOLINGS = {"mean": 1, "cls": 2, "last": 3}
+_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/tokenize")
+_UNSUPPORTED_FIELDS = """
+    dimensions dry_multiplier dynatemp_range echo lora mirostat suffix top_logprobs with_pieces
+    xtc_probability
+""".split()  # noqa: SIM905
 
 
 class LlamaCppPythonAdapter(Adapter):
-    def abilities(self) -> Capabilities | None:
+    def capabilities(self) -> Capabilities | None:
         try:
             package = importlib.metadata.distribution("llama-cpp-python")
         except importlib.metadata.PackageNotFoundError:
@@ -58,19 +62,21 @@ class LlamaCppPythonAdapter(Adapter):
             ("task: rerank", spec.task == "rerank"),
         ):
             if asked:
-                raise InputError(f"{key} is beyond llama-cpp-python; set `engine: llama.cpp`.")
+                raise InputError(
+                    f"{key} is not supported by llama-cpp-python; set `engine: llama.cpp`."
+                )
 
-    async def start(self, order: EngineOrder, site: HostContext) -> "LlamaCppPythonServer":
+    async def start(self, order: EngineOrder, host: HostContext) -> "LlamaCppPythonServer":
         if problem := self._problem(order):
-            raise EngineFailed(Failure(cause=Cause.BAD_ARGUMENT, message=problem))
+            raise EngineFailed.because(Cause.BAD_ARGUMENT, problem)
         args = user_settings(order.spec.args)
-        socket, threads = site.new_socket(), args.pop("threads", site.cores)
+        socket, threads = host.new_socket(), args.pop("threads", host.cores)
         env = engine_environment(order.placement.parts[0].gpus) | TUNING
         env |= {"OPENBLAS_NUM_THREADS": "1"} | order.spec.env
-        command = launcher_command(f"{__package__}.launcher", site_packages=True)
+        command = launcher_command(f"{__package__}.server", site_packages=True)
         settings = json.dumps(asdict(settings_for(order, socket, threads, args)))
-        group = await site.spawn([*command, settings], env)
-        return LlamaCppPythonServer(order, group, socket, site.log_path(order), threads)
+        group = await host.spawn([*command, settings], env)
+        return LlamaCppPythonServer(order, group, socket, host.log_path(order), threads)
 
     def _problem(self, order: EngineOrder) -> str | None:
         if self.settings.binary:
@@ -86,7 +92,7 @@ class LlamaCppPythonAdapter(Adapter):
 
 
 class LlamaCppPythonServer(LlamaServer):
-    """Its server answers the questions about progress and tokens as llama.cpp's does."""
+    """Reuses `LlamaServer`, because server.py imitates llama-server's progress and token routes."""
 
     shared_pool = False
 
@@ -94,7 +100,7 @@ class LlamaCppPythonServer(LlamaServer):
         self, order: EngineOrder, group: ProcessGroup, socket: Path, log: Path, threads: int
     ) -> None:
         super().__init__(order, group, socket, log, threads)
-        self.signs = (*self.signs, _CPU_ONLY)
+        self.log_patterns = (*self.log_patterns, _CPU_ONLY)
         self.concurrency = 1
 
     def adapt(self, route: str, request: dict[str, Any]) -> dict[str, Any] | None:
@@ -135,3 +141,35 @@ def settings_for(order: EngineOrder, socket: Path, threads: int, args: dict[str,
         sampling={name: args.pop(name, value) for name, value in SAMPLING_DEFAULTS.items()},
         llama=llama | args,
     )
+
+
+def refuse_unsupported(route: str, request: dict[str, Any]) -> None:
+    if feature := route if route not in _ROUTES else _unsupported(request):
+        raise Unsupported(
+            f"llama-cpp-python does not support {feature}. Choose another `engine` for this model."
+        )
+
+
+def _unsupported(request: dict[str, Any]) -> str | None:
+    for name in _UNSUPPORTED_FIELDS:
+        if request.get(name):
+            return f"`{name}`"
+    if "content" in request and not request.get("add_special"):
+        return "/tokenize without `add_special`"
+    if request.get("n") not in (None, 1):
+        return "`n` other than 1"
+    if (logprobs := request.get("logprobs")) is not None and logprobs is not False:
+        return "`logprobs`"
+    if request.get("tools") and request.get("tool_choice") != "none":
+        return "`tools`"
+    if _items(request.get("prompt"), str, list)[1:]:
+        return "several texts in `prompt`"
+    for message in _items(request.get("messages"), dict):
+        if any(part.get("type") != "text" for part in _items(message.get("content"), dict)):
+            return "`content` other than text, such as image_url"
+    return None
+
+
+def _items(value: Any, *kinds: type) -> list[Any]:
+    """A list's items of the given types. Malformed values are left for the server to refuse."""
+    return [item for item in value if isinstance(item, kinds)] if isinstance(value, list) else []

@@ -6,28 +6,27 @@ from importlib.metadata import distribution
 
 from fit.launch import Engine
 from fit.snapshot import Capabilities
-from placement.config.catalogue import EngineSettings
+from placement.config.catalogue import Catalogue
 from placement.probes import Sample
 from placement.protocol.failures import Failure
-from serve_apps.engines.checks import Finding, install, reinstall, trial
+from serve_apps.engines.checks import Finding, install, trial_run
 
 SUBJECT = str(Engine.LLAMA_CPP_PYTHON)
 INSTALL = install(sys.executable, SUBJECT)
 _LOAD_LIBRARY = "import ctypes, sys; ctypes.CDLL(sys.argv[1])"
 
 
-def check(
-    sample: Sample, settings: EngineSettings, found: Capabilities | None
-) -> Iterator[Finding]:
+def check(sample: Sample, catalogue: Catalogue, found: Capabilities | None) -> Iterator[Finding]:
     if found is None:
         yield Finding("ok", SUBJECT, "It is not installed, and is optional.")
         return
     package = distribution(SUBJECT)
     library = str(package.locate_file("llama_cpp/lib/libllama.so"))
-    loaded = trial([sys.executable, "-ISc", _LOAD_LIBRARY, library], sample)
+    loaded = trial_run([sys.executable, "-ISc", _LOAD_LIBRARY, library], sample)
+    afresh = ("--force-reinstall", "--no-deps", "--no-cache-dir")
     rebuild = (
         *(("env", "CMAKE_ARGS=-DGGML_CUDA=on") if sample.gpus else ()),
-        *reinstall(sys.executable, "--no-cache-dir", f"{SUBJECT}=={package.version}"),
+        *install(sys.executable, *afresh, f"{SUBJECT}=={package.version}"),
     )
     if isinstance(loaded, Failure):
         yield Finding("error", SUBJECT, f"{found.build}: {loaded.message}", rebuild)

@@ -1,10 +1,9 @@
-"""One `Llama`. Only one thread at a time may generate or embed; any may tokenize."""
+"""Wraps one `Llama`. Only one thread at a time may generate or embed; any thread may tokenize."""
 
 import ctypes
 import json
-import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import llama_cpp
@@ -12,9 +11,14 @@ import msgspec
 from llama_cpp import llama_chat_format, llama_grammar
 from llama_cpp._logger import set_verbose
 
-from serve_apps.engines.llama_cpp_python.requests import BadRequest, ChatRequest, GenerationRequest
+from serve_apps.engines.llama_cpp_python.protocol import (
+    BadRequest,
+    ChatRequest,
+    GenerationRequest,
+    GenerationState,
+    TextCutter,
+)
 from serve_apps.engines.llama_cpp_python.settings import NO_GPU, Settings
-from serve_apps.engines.llama_cpp_python.stops import TextCutter
 
 _RANDOM_SEED = 0xFFFFFFFF
 _BF16 = 30
@@ -22,29 +26,9 @@ _BF16 = 30
 _TEXTS_PER_STEP = 16
 
 
-class Abandoned(Exception):
-    """The client has left."""
-
-
-@dataclass(slots=True)
-class GenerationState:
-    """One request's progress, written by the model's thread and read by the server's."""
-
-    number: int = 0
-    abandoned: threading.Event = field(default_factory=threading.Event)
-    running: bool = False
-    cached_tokens: int = 0
-    read_tokens: int = 0
-    written_tokens: int = 0
-
-    def check(self) -> None:
-        if self.abandoned.is_set():
-            raise Abandoned
-
-
 @dataclass(slots=True)
 class _Tokenized:
-    """Takes token ids through `Llama.embed`, which would encode and tokenize a text."""
+    """Passes token ids through `Llama.embed`, which calls `encode` and `tokenize` on its input."""
 
     tokens: list[int]
 
@@ -136,7 +120,7 @@ class LoadedModel:
         return vectors
 
     def _evaluate_in_steps(self, tokens: Sequence[int]) -> None:
-        """Stands in for `Llama.eval`, which takes a whole prompt without a pause."""
+        """Replaces `Llama.eval`, to report progress and allow cancellation between batches."""
         for start in range(0, len(tokens), self._llama.n_batch):
             self.job.check()
             batch = tokens[start : start + self._llama.n_batch]
@@ -147,7 +131,7 @@ class LoadedModel:
                 self.job.read_tokens += len(batch)
 
     def _keep_usable_prefix(self, prompt: list[int]) -> None:
-        """`Llama` reuses a common prefix even when its sliding window has left it behind."""
+        """Reset the cache if its prefix has left the sliding window; `Llama` would reuse it."""
         llama = self._llama
         shared = llama.longest_token_prefix(llama.input_ids[: llama.n_tokens].tolist(), prompt)
         window = llama_cpp.llama_model_n_swa(llama.model)
@@ -175,7 +159,7 @@ class LoadedModel:
         return sampling | {"logits_processor": [add_biases] if biases else None}
 
     def _grammar(self, request: GenerationRequest) -> Any:
-        """The package falls back to any JSON for a bad schema, and crashes on a bad grammar."""
+        """Validate first: the package ignores a bad schema, and crashes on a bad grammar."""
         text, wanted = request.grammar, request.response_format
         if wanted and wanted.type != "text":
             schema = (wanted.json_schema or wanted).schema
@@ -224,7 +208,7 @@ def _load(settings: Settings) -> Any:
     defaults.use_extra_bufts = settings.repack
     # `Llama` has no argument for repacking, and would make a private copy outside the plan.
     vars(llama_cpp.llama_cpp)["llama_model_default_params"] = lambda: defaults
-    # Unless it is verbose, it hides why a load failed and where the layers went.
+    # Load verbosely, or the package hides why a load failed and where the layers went.
     llama = llama_cpp.Llama(**arguments, verbose=True)
     llama.verbose = False
     set_verbose(False)

@@ -1,10 +1,12 @@
-"""The part of llama.cpp's HTTP that Roost uses, so that one class handles both from outside.
+"""The engine's own process, which serves the subset of llama-server's HTTP API that Roost uses.
 
-Requests take turns on one thread, in order. A client that leaves ends its own within a batch.
+Requests run in order on one thread. A client that disconnects cancels its request within a batch.
 """
 
 import asyncio
 import itertools
+import json
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -13,15 +15,17 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from serve_apps.engines.llama_cpp_python import replies
-from serve_apps.engines.llama_cpp_python.model import GenerationState, LoadedModel
-from serve_apps.engines.llama_cpp_python.requests import (
+from serve_apps.engines.llama_cpp_python.model import LoadedModel
+from serve_apps.engines.llama_cpp_python.protocol import (
     BadRequest,
     ChatRequest,
     CompletionRequest,
     EmbeddingRequest,
     GenerationRequest,
+    GenerationState,
+    ReplyBuilder,
     TokenizeRequest,
+    embeddings_reply,
 )
 from serve_apps.engines.llama_cpp_python.settings import Settings
 
@@ -67,7 +71,7 @@ class Server:
         finally:
             job.abandoned.set()
         packed = request.encoding_format == "base64"
-        return _json(replies.embeddings(self._settings.name, vectors, packed, job))
+        return _json(embeddings_reply(self._settings.name, vectors, packed, job))
 
     async def _count_chat(self, http: web.Request) -> web.Response:
         tokens = await asyncio.to_thread(self.model.tokenize_chat, await _decode(http, ChatRequest))
@@ -92,7 +96,7 @@ class Server:
         self, http: web.Request, request: GenerationRequest, prompt: list[int]
     ) -> web.StreamResponse:
         job, loop = GenerationState(next(self._numbers)), asyncio.get_running_loop()
-        reply = replies.ReplyBuilder(self._settings.name, chat=isinstance(request, ChatRequest))
+        reply = ReplyBuilder(self._settings.name, chat=isinstance(request, ChatRequest))
         pieces: asyncio.Queue[str] = asyncio.Queue()
         kept: list[str] = []
 
@@ -105,7 +109,7 @@ class Server:
         try:
             text = await pieces.get()
             if not text:
-                done.result()  # Until the first byte, a refusal can still have its status.
+                done.result()  # Raise now, while an error can still set the HTTP status.
             if not request.stream:
                 return _json(reply.whole("".join(kept), done.result(), len(prompt), job))
             stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
@@ -167,3 +171,11 @@ def _json(value: Any, status: int = 200) -> web.Response:
 
 def _event(value: Any) -> bytes:
     return b"data: " + msgspec.json.encode(value) + b"\n\n"
+
+
+def main() -> None:
+    """The entry point. The only argument is `Settings`, as JSON."""
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(Server(Settings(**json.loads(sys.argv[1]))).listen())
+    print("llama-cpp-python: model loaded", file=sys.stderr, flush=True)
+    loop.run_forever()

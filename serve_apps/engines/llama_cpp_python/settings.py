@@ -1,4 +1,4 @@
-"""What the adapter tells the server's process, and the `args` that a model may add."""
+"""The settings that the adapter passes to the server's process, and validation of `args`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,6 @@ SAMPLING_DEFAULTS: dict[str, float] = {
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
 }
-"""For requests that give none."""
 _ARGS: dict[str, type] = {
     **{name: type(value) for name, value in SAMPLING_DEFAULTS.items()},
     "chat_template": str,
@@ -68,9 +67,9 @@ class Settings:
 
 
 def user_settings(args: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's `args` under their proper names. Raises `InputError`.
+    """Validate a model's `args` and normalise their names. Raises `InputError`.
 
-    They are listed because `Llama` accepts any keyword and ignores those that it does not know.
+    This is an allow-list, because `Llama` silently ignores keywords that it does not know.
     """
     settings = {}
     for key, value in args.items():

@@ -1,1 +1,1 @@
-"""An engine's operating-system process: its group, log, environment and cores."""
+"""An engine's operating-system process: its group, guard, log, environment and failures."""

@@ -1,4 +1,4 @@
-"""Names the cause of an engine's death from its last words and its return code."""
+"""Works out why an engine died, from its last log lines and its return code."""
 
 import re
 import signal
@@ -9,11 +9,12 @@ from placement.protocol.failures import Cause, Failure
 
 @dataclass(frozen=True, slots=True)
 class LogPattern:
-    """Something that an engine prints, and what it means."""
+    """A message that an engine prints when it fails, with its cause and advice for the user."""
 
     cause: Cause
     pattern: str
-    """It matches no free text, because a match is kept in the log even while serving."""
+    """A regex. It must not match free text: matches are logged even when they could quote a prompt.
+    """
     meaning: str
     advice: str
 
@@ -22,7 +23,7 @@ _LESS_MEMORY = "Lower the model's `context` or `slots`, or raise `policy.{}` in 
 _REINSTALL = "Run `roost doctor`, which prints the command that reinstalls the engine."
 DRIVER_ADVICE = "Check `nvidia-smi` and `roost doctor`. After a driver update, reboot."
 
-SIGNS = (
+LOG_PATTERNS = (
     LogPattern(
         Cause.UNDEFINED_SYMBOL,
         r"undefined symbol|version `[A-Z]+_[\d.]+' not found",
@@ -75,9 +76,14 @@ SIGNS = (
 
 
 def diagnose(
-    subject: str, returncode: int, log_tail: str, signs: tuple[LogPattern, ...], *, loaded: bool
+    subject: str,
+    returncode: int,
+    log_tail: str,
+    log_patterns: tuple[LogPattern, ...],
+    *,
+    loaded: bool,
 ) -> Failure:
-    """Why `subject`, as in "llama.cpp for chat", ended. The first sign that matches wins."""
+    """Explain why `subject` (such as "llama.cpp for chat") ended. The first pattern match wins."""
 
     def failure(cause: Cause, meaning: str, advice: str) -> Failure:
         return Failure(
@@ -103,9 +109,9 @@ def diagnose(
             "`roost doctor --fix` builds one for this machine.",
         )
     lines = log_tail.splitlines()
-    for sign in signs:
-        if line := next((line for line in lines if re.search(sign.pattern, line)), None):
-            return failure(sign.cause, f"{sign.meaning} ({line.strip()[-300:]})", sign.advice)
+    for known in log_patterns:
+        if line := next((line for line in lines if re.search(known.pattern, line)), None):
+            return failure(known.cause, f"{known.meaning} ({line.strip()[-300:]})", known.advice)
     if returncode in (126, 127) and not loaded:
         return failure(
             Cause.MISSING_ENGINE,

@@ -1,12 +1,15 @@
-"""The environment that an engine gets: what it needs to run, and nothing of Roost's."""
+"""The environment of an engine's process: what it needs to run, and none of Roost's secrets."""
 
 import os
 import re
+import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from placement.errors import InputError
 from placement.probes.devices import JETSON
 
+PROBE_TIMEOUT_S = 60
 _INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|LC_\w+|TZ|TMPDIR|XDG_CACHE_HOME|LD_LIBRARY_PATH"
     r"|CUDA_(HOME|PATH|CACHE_\w+|MPS_\w+)|NCCL_\w+"
@@ -27,17 +30,32 @@ _REFUSED = {
 
 
 def engine_environment(gpus: Sequence[str] = ()) -> dict[str, str]:
-    """`gpus` are UUIDs, because CUDA and NVML may number the same cards differently."""
+    """The variables for an engine. `gpus` are UUIDs, as CUDA's and NVML's numbering can differ."""
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     visible = ",".join("0" if gpu == JETSON else gpu for gpu in gpus)
     return inherited | _FIXED | {"CUDA_VISIBLE_DEVICES": visible}
 
 
-def check_environment(env: Mapping[str, str]) -> None:
-    """Raise `InputError` for a model's variable that no engine may be given."""
+def run_captured(
+    command: Sequence[str | Path], env: Mapping[str, str]
+) -> subprocess.CompletedProcess[bytes]:
+    """Run a short engine command in `/`, as llama.cpp loads libraries from its working folder."""
+    return subprocess.run(
+        command,
+        env=env,
+        cwd="/",
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        timeout=PROBE_TIMEOUT_S,
+    )
+
+
+def check_environment(env: Mapping[str, str], refused: Mapping[str, str] = _REFUSED) -> None:
+    """Raise `InputError` for a variable that matches a regex in `refused`, giving its reason."""
     for name, value in env.items():
         if "\0" in value:
             raise InputError(f"env.{name} holds a NUL character.")
-        for pattern, reason in _REFUSED.items():
+        for pattern, reason in refused.items():
             if re.fullmatch(pattern, name):
                 raise InputError(f"env.{name} is refused: {reason}.")

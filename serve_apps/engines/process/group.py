@@ -1,4 +1,4 @@
-"""A guarded process group, watched from an event loop."""
+"""Runs a command in its own process group, registered with the guard, from an event loop."""
 
 import asyncio
 import contextlib
@@ -15,16 +15,16 @@ import psutil
 
 from serve_apps.engines.process.guard import Guard
 
-# The command waits until the guard knows of it, so the runner cannot die at a moment that
-# leaves it behind.
+# The shell waits for a line on stdin before it runs the command. That line is sent once the guard
+# knows the group, so the engine is never orphaned, whenever the runner dies.
 _GATE = 'read -r _ && exec "$@"'
 _READ_BYTES = 65536
 
 
 class ProcessGroup:
-    """A command in a session of its own. When it ends, so does everything that it started.
+    """A command in its own session. When the command exits, all that it started is killed.
 
-    Its stdin is one end of a socket pair, and `control` is the other.
+    The command's stdin is one end of a socket pair, and `control` is the other.
     """
 
     pid: int
@@ -42,7 +42,7 @@ class ProcessGroup:
         self._early_output = b""
         self._killed = False
         self._owned = False
-        """The leader exists and is not reaped, so its id cannot have passed to a stranger."""
+        """True until the leader is reaped. After that, its pid may belong to another process."""
         self._lock = threading.Lock()
 
     async def spawn(self, command: Sequence[str], env: Mapping[str, str], cwd: Path) -> None:
@@ -60,17 +60,17 @@ class ProcessGroup:
             raise
 
     def listen(self, on_output: Callable[[bytes], None]) -> None:
-        """Pass on its stdout and stderr, beginning with what it has written so far."""
+        """Send the group's stdout and stderr to a callback, starting with the output so far."""
         self._on_output = on_output
         on_output(self._early_output)
 
     def read_output(self) -> None:
-        """Pass on now whatever it has written and the loop has not yet come to."""
+        """Deliver pending output to the callback now, without waiting for the event loop."""
         while not self.ended.done() and self._read() == _READ_BYTES:
             pass
 
-    def leaves(self, paths: Iterable[Path]) -> None:
-        """Have the guard remove these too, should the runner die while the group lives."""
+    def register_temp_files(self, paths: Iterable[Path]) -> None:
+        """Have the guard delete these paths if the runner dies while the group is alive."""
         with self._lock:
             if self._owned:
                 self._guard.watch(self.pid, paths)
@@ -104,7 +104,7 @@ class ProcessGroup:
         cwd: Path,
         spawned: asyncio.Future[Exception | None],
     ) -> None:
-        """The group's whole life, in a thread: forking a large process can stall a loop."""
+        """Spawn the group and wait for its end. Runs in a thread, as a fork can stall the loop."""
         try:
             with self._stdin, os.fdopen(self._stdout, "wb") as stdout:
                 leader = subprocess.Popen(
@@ -117,25 +117,25 @@ class ProcessGroup:
                     start_new_session=True,
                 )
         except (OSError, ValueError) as error:
-            self._tell(self._finish, 1)
-            self._tell(spawned.set_result, error)
+            self._notify(self._finish, 1)
+            self._notify(spawned.set_result, error)
             return
         self.pid = leader.pid
         try:
             self._open_gate()
         except OSError as error:
             self.kill()
-            self._tell(spawned.set_result, error)
+            self._notify(spawned.set_result, error)
         else:
-            self._tell(spawned.set_result, None)
+            self._notify(spawned.set_result, None)
         os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         with self._lock:
             os.killpg(self.pid, signal.SIGKILL)
             self._owned = False
         returncode = leader.wait()
-        _outlast(self.pid)
+        _wait_until_empty(self.pid)
         self._guard.forget(self.pid)
-        self._tell(self._finish, returncode)
+        self._notify(self._finish, returncode)
 
     def _open_gate(self) -> None:
         with self._lock:
@@ -143,12 +143,12 @@ class ProcessGroup:
             if self._killed:
                 os.killpg(self.pid, signal.SIGKILL)
         self._guard.watch(self.pid)
-        # Some sandboxes refuse this. Losing an engine costs less than losing the runner.
+        # Make the OOM killer pick the engine before the runner. Some sandboxes forbid this.
         with contextlib.suppress(OSError):
             Path(f"/proc/{self.pid}/oom_score_adj").write_text("1000")
         self.control.send(b"\n")
 
-    def _tell(self, callback: Callable[..., object], argument: object) -> None:
+    def _notify(self, callback: Callable[..., object], argument: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed: nobody is left to tell.
             self._loop.call_soon_threadsafe(callback, argument)
 
@@ -161,7 +161,7 @@ class ProcessGroup:
         self.ended.set_result(returncode)
 
 
-def _outlast(group: int) -> None:
+def _wait_until_empty(group: int) -> None:
     """Wait for killed workers, which are not our children and may take long to free a GPU."""
     pause_s = 0.001
     while _has_members(group):

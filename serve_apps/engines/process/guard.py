@@ -9,8 +9,9 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-# A shell costs next to no memory. Each line replaces its last orders, and only the runner holds
-# the pipe's other end. It is in no engine's group, so freezing one does not freeze it.
+# The guard is a shell, which needs almost no memory. It reads clean-up commands from a pipe that
+# only the runner writes to, and runs the last one when the pipe closes. It has its own session, so
+# pausing an engine's group does not pause it.
 _SCRIPT = """
 trap '' HUP INT TERM
 while read -r line; do last=$line; done
@@ -19,11 +20,11 @@ eval "$last"
 
 
 class Guard:
-    """Thread-safe. Its shell starts with the first group, and again if something has killed it."""
+    """Controls the guard shell, which starts on first use and again if killed. Thread-safe."""
 
     def __init__(self) -> None:
         self._groups: dict[int, tuple[Path, ...]] = {}
-        """Each with the files that it would leave behind."""
+        """The watched process groups, each with the temporary files to delete after killing it."""
         self._shell: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -67,8 +68,8 @@ class Guard:
                 start_new_session=True,
             )
         assert self._shell.stdin
-        orders = [f"kill -s KILL -- -{group} {group}" for group in self._groups]
+        commands = [f"kill -s KILL -- -{group} {group}" for group in self._groups]
         if paths := [str(path) for leftovers in self._groups.values() for path in leftovers]:
-            orders.append(shlex.join(["/bin/rm", "-rf", "--", *paths]))
+            commands.append(shlex.join(["/bin/rm", "-rf", "--", *paths]))
         with contextlib.suppress(BrokenPipeError):
-            self._shell.stdin.write(os.fsencode(f"{'; '.join(orders)}\n"))
+            self._shell.stdin.write(os.fsencode(f"{'; '.join(commands)}\n"))

@@ -1,67 +1,86 @@
-"""What every engine's process has in common: its group, its log, its socket and its end."""
+"""The base class of running engines: loading, logging, failure diagnosis and HTTP calls."""
 
 import asyncio
+import contextlib
 import json
+from collections.abc import Coroutine, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from fit.launch import Measured
+from placement.probes.family import Family
 from placement.protocol.failures import Cause, Failure
 from serve_apps.engines.interface import EngineFailed, EngineProcess, PartOrder
-from serve_apps.engines.process.diagnosis import SIGNS, LogPattern, diagnose
+from serve_apps.engines.process.diagnosis import LOG_PATTERNS, LogPattern, diagnose
 from serve_apps.engines.process.group import ProcessGroup
 from serve_apps.engines.process.log import EngineLog
 
+IDLE_CORE_SHARE = 0.03
+"""An engine that uses less than this share of a core may only be answering progress polls."""
+
 
 class GuardedProcess(EngineProcess):
-    """A subclass calls `mark_loaded` when its engine can answer, usually from `saw`."""
+    """An engine in a guarded process group. By default it cannot park or count tokens.
 
-    signs: tuple[LogPattern, ...] = SIGNS
-    """The failures that it can name. The first that matches wins."""
+    A subclass calls `mark_loaded` once the engine can answer, from `on_log_line` or from a
+    coroutine that it passes to `run_while_alive`.
+    """
+
+    log_patterns: tuple[LogPattern, ...] = LOG_PATTERNS
+    """The failure messages to recognise in the log. The first that matches wins."""
     threads = 0
-    """The cores that it uses while busy; 0 if it does not compute on the CPU."""
+    """The cores that the engine uses while busy; 0 if it does not compute on the CPU."""
     learned: Measured | None = None
-    """Set before it ends, if the cause of its failure can be planned around."""
+    """Set before the process ends if the planner can use it to avoid the same failure."""
 
     def __init__(self, order: PartOrder, group: ProcessGroup, socket: Path, log: Path) -> None:
         self.order = order
         self.group = group
         self.pid = group.pid
+        self.family = Family(self.pid)
         self.socket = socket
-        self.log = EngineLog(log, (sign.pattern for sign in self.signs))
+        self.concurrency = order.placement.launch.slots
+        self.log = EngineLog(log, (each.pattern for each in self.log_patterns))
         self.settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """Done once it has loaded or is gone."""
+        """Done once the engine has loaded or died."""
         self._subject = f"{order.placement.launch.engine} for {order.placement.model}"
-        self._verdict: Failure | None = None
+        self._kill_reason: Failure | None = None
         self._failure: Failure | None = None
         self._gone = asyncio.Event()
-        # After the subclass's constructor, which `saw` may depend on.
+        # Deferred until the subclass's constructor has run, because `on_log_line` may need it.
         asyncio.get_running_loop().call_soon(group.listen, self._take_output)
-        group.ended.add_done_callback(self._end)
+        group.ended.add_done_callback(self._on_exit)
 
-    def saw(self, line: str) -> None:
+    def on_log_line(self, line: str) -> None:
         """Called with each line that the engine prints until it has loaded."""
 
+    def run_while_alive(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run a background task that is cancelled when the process group ends."""
+        task = asyncio.create_task(work)
+        self.group.ended.add_done_callback(lambda _: task.cancel())
+
     def mark_loaded(self) -> None:
-        if not self.settled.done() and self._verdict is None:
+        if not self.settled.done() and self._kill_reason is None:
             self.log.seal()
             self.settled.set_result(None)
 
     def fail(self, cause: Cause, meaning: str, advice: str = "") -> EngineFailed:
-        """Kill it for a fault that Roost found. `meaning` follows "llama.cpp for chat"."""
-        self._verdict = self._verdict or Failure(
+        """Kill the engine, and return the error. `meaning` completes "llama.cpp for chat ..."."""
+        self._kill_reason = self._kill_reason or Failure(
             cause=cause,
             message=f"{self._subject} {meaning}.",
             advice=advice,
             log_tail=self.log.tail,
         )
         self.group.kill()
-        return EngineFailed(self._verdict)
+        return EngineFailed(self._kill_reason)
 
     async def loaded(self) -> None:
         await asyncio.shield(self.settled)
-        if self._failure or self._verdict:
+        if self._failure or self._kill_reason:
             raise EngineFailed(await self.exited())
 
     async def exited(self) -> Failure:
@@ -71,6 +90,29 @@ class GuardedProcess(EngineProcess):
 
     def kill(self) -> None:
         self.fail(Cause.CRASHED, "was stopped by Roost")
+
+    async def park(self) -> None:
+        raise self.fail(Cause.CRASHED, "cannot park")
+
+    async def wake(self) -> None:
+        raise self.fail(Cause.CRASHED, "cannot park")
+
+    def processes(self) -> Iterator[psutil.Process]:
+        for pid in self.family.members():
+            with contextlib.suppress(psutil.Error):
+                yield psutil.Process(pid)
+
+    def listening_addresses(self, port: int) -> list[str]:
+        """The addresses at which the engine's own processes listen on a TCP port. Blocks."""
+        addresses = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                addresses += [
+                    each.laddr.ip
+                    for each in process.net_connections("tcp")
+                    if each.status == psutil.CONN_LISTEN and each.laddr.port == port
+                ]
+        return addresses
 
     async def ask(
         self, path: str, body: bytes | None = None, *, timeout_s: float | None, text: bool = False
@@ -99,13 +141,13 @@ class GuardedProcess(EngineProcess):
     def _take_output(self, chunk: bytes) -> None:
         for line in self.log.feed(chunk):
             if not self.settled.done():
-                self.saw(line)
+                self.on_log_line(line)
 
-    def _end(self, ended: asyncio.Future[int]) -> None:
+    def _on_exit(self, ended: asyncio.Future[int]) -> None:
         self.log.feed(b"\n")
         self.socket.unlink(missing_ok=True)
-        self._failure = self._verdict or diagnose(
-            self._subject, ended.result(), self.log.tail, self.signs, loaded=self.log.sealed
+        self._failure = self._kill_reason or diagnose(
+            self._subject, ended.result(), self.log.tail, self.log_patterns, loaded=self.log.sealed
         )
         self._failure = replace(self._failure, learned=self.learned)
         self._gone.set()

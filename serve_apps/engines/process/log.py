@@ -15,15 +15,15 @@ MAX_FILES = 200
 STARTS_SHOWN = 3
 _MAX_LINE_BYTES = 4 * KiB
 _TAIL_LINES = 40
-# Where llama.cpp asserted, without the message that follows.
+# Matches the file and line of a failed llama.cpp assertion, but not its message.
 _ASSERTION = r"\b(?:ggml|llama|server|common)[a-z0-9-]{0,20}\.(?:c|cpp|cu):\d{1,5}(?=: )"
 
 
 class EngineLog:
-    """Keeps all that an engine prints while it loads, and only known phrases after that.
+    """Keeps everything that an engine prints while it loads, and only known phrases afterwards.
 
-    Engines quote requests in their errors, and no list of such messages stays complete. So from
-    the moment that one can take a request, nothing passes that Roost did not expect.
+    Engines quote requests in their errors, and no list of such messages stays complete. So once an
+    engine can take requests, its output is filtered by an allow-list.
     """
 
     def __init__(self, path: Path, phrases: Iterable[str]) -> None:
@@ -39,7 +39,7 @@ class EngineLog:
         return "\n".join(self._tail)
 
     def feed(self, chunk: bytes) -> list[str]:
-        """Take output, and return the lines that it completes and that are kept."""
+        """Log a chunk of output, and return the complete lines that were kept."""
         *whole, partial = (self._partial + chunk).split(b"\n")
         self._partial = partial[:_MAX_LINE_BYTES]
         lines = [line[:_MAX_LINE_BYTES].decode(errors="replace") for line in whole if line]
@@ -51,7 +51,7 @@ class EngineLog:
         return lines
 
     def seal(self) -> None:
-        """From now on output may quote a request. Nothing so far explains a later failure."""
+        """Start filtering. The tail is cleared, as the load's lines explain no later failure."""
         self.feed(b"\n")
         self._tail.clear()
         self.sealed = True
@@ -66,7 +66,7 @@ class EngineLog:
 
 
 def log_name(model: str, instance: str) -> str:
-    return f"{_prefix(model)}{_plain(instance)[-150:]}.log"
+    return f"{_prefix(model)}{_sanitised(instance)[-150:]}.log"
 
 
 def read_logs(folder: Path, model: str, lines: int) -> list[dict[str, Any]]:
@@ -82,12 +82,12 @@ def read_logs(folder: Path, model: str, lines: int) -> list[dict[str, Any]]:
 
 
 def _prefix(model: str) -> str:
-    """The digest tells apart names that are the same once they are fit for a file."""
+    """The start of a model's log names. The digest separates names that sanitise alike."""
     digest = hashlib.sha256(model.encode(errors="replace")).hexdigest()[:8]
-    return f"engine-{_plain(model)[:60]}-{digest}-"
+    return f"engine-{_sanitised(model)[:60]}-{digest}-"
 
 
-def _plain(name: str) -> str:
+def _sanitised(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
 

@@ -13,9 +13,9 @@ _reading: set[tuple[Path, bool]] = set()
 
 
 def read_ahead(files: ModelFiles, budget_bytes: int | None = None) -> None:
-    """Returns at once, and reads in a thread.
+    """Start reading the files in a background thread, up to `budget_bytes`.
 
-    By default it stops at half the available RAM, past which it would push out its own pages.
+    The default budget is half the available RAM, beyond which the read would evict its own pages.
     """
     if (key := (files.path, budget_bytes is None)) not in _reading:
         _reading.add(key)

@@ -1,1 +1,1 @@
-"""vLLM's server, from the extra or from an environment of its own."""
+"""The vLLM engine: `vllm serve`, usually from a Python environment of its own."""

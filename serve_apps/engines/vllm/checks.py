@@ -1,4 +1,4 @@
-"""What `roost doctor` checks of vLLM, and of the torch under it."""
+"""The `roost doctor` checks of vLLM and of the torch that it runs on."""
 
 import platform
 import shutil
@@ -13,16 +13,16 @@ from placement.config.catalogue import Catalogue, EngineSettings, ModelSpec
 from placement.config.catalogue.source import parse_source
 from placement.probes import Sample
 from placement.protocol.failures import Cause, Failure
-from serve_apps.engines.checks import FIX, Finding, install, trial
+from serve_apps.engines.checks import FIX, Finding, install, trial_run
 from serve_apps.engines.vllm.installation import Installation, own_environment, survey, vllm_binary
 from serve_apps.engines.vllm.installing import download_kernels, install_vllm
-from serve_apps.engines.vllm.log_patterns import VLLM_SIGNS
+from serve_apps.engines.vllm.log_patterns import VLLM_LOG_PATTERNS
 
 SUBJECT = str(Engine.VLLM)
 INSTALL = FIX
 _BY_HAND = ("sh", "-c", "python3 -m venv vllm-env && vllm-env/bin/pip install vllm")
 
-# Its kernels are loaded without importing the package, which is slow.
+# Loads vLLM's kernel libraries directly, because importing the package is slow.
 _TRY_KERNELS = """
 import ctypes, importlib.util, pathlib, torch
 for library in pathlib.Path(importlib.util.find_spec("vllm").origin).parent.glob("_C*.so"):
@@ -35,12 +35,12 @@ _LEAST_SHM_BYTES = 512 * MiB
 _HOPPER = (9, 0)
 
 
-def check(sample: Sample, settings: EngineSettings, _: Capabilities | None) -> Iterator[Finding]:
-    binary = vllm_binary(settings)
+def check(sample: Sample, catalogue: Catalogue, _: Capabilities | None) -> Iterator[Finding]:
+    binary = vllm_binary(catalogue.engines.get(SUBJECT, EngineSettings()))
     if binary is None:
-        yield Finding("ok", SUBJECT, "It is not installed, and is optional.")
+        yield _not_installed(sample, catalogue)
     elif (found := survey(binary)) is None:
-        yield _through_its_command(sample, binary)
+        yield _check_wrapper(sample, binary)
     elif found.for_cpu:
         message = f"vllm {found.version} is a build for the CPU."
         if sample.gpus:
@@ -48,25 +48,24 @@ def check(sample: Sample, settings: EngineSettings, _: Capabilities | None) -> I
         else:
             yield Finding("ok", SUBJECT, message)
     else:
-        yield _official_build(sample, found)
+        yield _check_official_build(sample, found)
         if sample.gpus:
-            yield from _what_it_compiles_with(sample, binary, found)
+            yield from _check_compilers(sample, binary, found)
         if len(sample.gpus) > 1:
-            yield from _shared_memory()
+            yield from _check_shared_memory()
 
 
-def offer(catalogue: Catalogue, sample: Sample) -> Finding | None:
-    """For a machine without vLLM: what it would be for, with the mend that installs it."""
+def _not_installed(sample: Sample, catalogue: Catalogue) -> Finding:
+    """Offer to install vLLM if a model needs it. The official build runs only on a GPU."""
     names = ", ".join(name for name, spec in catalogue.models.items() if _wants_vllm(spec))
-    installed = vllm_binary(catalogue.engines.get(Engine.VLLM, EngineSettings()))
-    if installed or not names or not sample.gpus:  # The official build runs only on a GPU.
-        return None
+    if not names or not sample.gpus:
+        return Finding("ok", SUBJECT, "It is not installed, and is optional.")
     message = f"It is not installed, and is the engine for {names}. It takes 9 GiB of disk."
     return Finding("warning", SUBJECT, message, FIX, install_vllm)
 
 
 def _wants_vllm(spec: ModelSpec) -> bool:
-    """Judged by the source's name alone, so that it needs no network."""
+    """Whether a model would use vLLM, judged by its source's name so as to need no network."""
     if spec.rules.engine is not None or spec.device == "cpu":
         return spec.rules.engine is Engine.VLLM
     source = parse_source(spec.source)
@@ -75,7 +74,7 @@ def _wants_vllm(spec: ModelSpec) -> bool:
     return not (source.file or source.quant or "gguf" in source.repo.lower())
 
 
-def _what_it_compiles_with(sample: Sample, binary: Path, found: Installation) -> Iterator[Finding]:
+def _check_compilers(sample: Sample, binary: Path, found: Installation) -> Iterator[Finding]:
     """Triton builds a small C extension at every first start, and FlashInfer its kernels."""
     lacking = {}
     if not (shutil.which("gcc") or shutil.which("clang")):
@@ -89,16 +88,14 @@ def _what_it_compiles_with(sample: Sample, binary: Path, found: Installation) ->
         message = "It lacks FlashInfer's prebuilt kernels, so a first start can take minutes more."
         own = binary.is_relative_to(own_environment())
         command = FIX if own else (str(binary), "download-kernels")
-        mend = partial(download_kernels, str(binary)) if own else None
-        yield Finding("warning", SUBJECT, message, command, mend)
+        fix = partial(download_kernels, str(binary)) if own else None
+        yield Finding("warning", SUBJECT, message, command, fix)
 
 
-def _shared_memory() -> Iterator[Finding]:
-    """vLLM's workers on several GPUs talk through it, and a container's default is too small."""
-    if (
-        Path("/dev/shm").is_dir()
-        and (free := shutil.disk_usage("/dev/shm").free) < _LEAST_SHM_BYTES
-    ):
+def _check_shared_memory() -> Iterator[Finding]:
+    """Multi-GPU workers communicate through /dev/shm, and a container's default is too small."""
+    shm = Path("/dev/shm")
+    if shm.is_dir() and (free := shutil.disk_usage(shm).free) < _LEAST_SHM_BYTES:
         yield Finding(
             "warning",
             SUBJECT,
@@ -108,18 +105,18 @@ def _shared_memory() -> Iterator[Finding]:
         )
 
 
-def _through_its_command(sample: Sample, binary: Path) -> Finding:
-    version = trial([binary, "--version"], sample, VLLM_SIGNS)
+def _check_wrapper(sample: Sample, binary: Path) -> Finding:
+    version = trial_run([binary, "--version"], sample, VLLM_LOG_PATTERNS)
     if isinstance(version, Failure):
         return Finding("error", SUBJECT, f"{binary}: {version.message}", _BY_HAND)
     return Finding("ok", SUBJECT, f"{binary} runs. Its Python is unknown, so torch is unchecked.")
 
 
-def _official_build(sample: Sample, found: Installation) -> Finding:
+def _check_official_build(sample: Sample, found: Installation) -> Finding:
     name = f"vllm {found.version}"
     pins = [each.split(";")[0].strip() for each in found.requires if each.startswith(_TORCH_FAMILY)]
     wanted = next((pin.removeprefix("torch==") for pin in pins if pin.startswith("torch==")), None)
-    # PyPI's torch for aarch64 has been CPU-only. Its dependencies, CUDA's libraries, come too.
+    # PyPI's torch for aarch64 has been CPU-only, so take it and CUDA's libraries from PyTorch.
     index = _TORCH_INDEX if platform.machine() == "aarch64" else None
     restore = install(found.python, "--force-reinstall", *pins or ["torch"], index=index)
 
@@ -138,7 +135,7 @@ def _official_build(sample: Sample, found: Installation) -> Finding:
     if sample.cuda_version and sample.cuda_version[0] < int(found.torch_cuda.partition(".")[0]):
         message = f"Its torch needs a driver for CUDA {found.torch_cuda}; update the driver."
         return fault(message, ("nvidia-smi",))
-    failure = trial([found.python, "-c", _TRY_KERNELS], sample, VLLM_SIGNS)
+    failure = trial_run([found.python, "-c", _TRY_KERNELS], sample, VLLM_LOG_PATTERNS)
     if not isinstance(failure, Failure):
         return Finding("ok", SUBJECT, f"{name}, on torch {found.torch_version}.")
     if failure.cause is Cause.MISPLACED:

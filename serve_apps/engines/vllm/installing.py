@@ -12,8 +12,7 @@ from filelock import FileLock
 
 from fit.units import GiB, format_size
 from placement.errors import RoostError
-from serve_apps.engines.llama_cpp.building.fetching import pip_install
-from serve_apps.engines.llama_cpp.building.steps import run_step, say
+from serve_apps.engines.build_steps import pip_install, run_step, say
 from serve_apps.engines.vllm.installation import READY_FILE, own_environment
 
 REQUIREMENT = "vllm==0.36.0"
@@ -23,7 +22,7 @@ DISK_BYTES = 15 * GiB
 
 
 def install_vllm() -> None:
-    """A running Roost takes it up only once it is whole. Raises `RoostError`."""
+    """Install vLLM. A running Roost uses it only once it is complete. Raises `RoostError`."""
     folder = own_environment()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):

@@ -1,12 +1,19 @@
-"""What vLLM prints when it fails, beyond what every engine may."""
+"""Reads vLLM's start-up log: the causes of its failures, and the sizes that it says it needs."""
 
+import re
+from dataclasses import replace
+
+from fit.engines.vllm import vllm_kv_bytes
+from fit.launch import Measured
+from fit.units import GiB
 from placement.protocol.failures import Cause
-from serve_apps.engines.process.diagnosis import DRIVER_ADVICE, SIGNS, LogPattern
+from serve_apps.engines.interface import EngineOrder
+from serve_apps.engines.process.diagnosis import DRIVER_ADVICE, LOG_PATTERNS, LogPattern
 
 TORCH_ADVICE = "Run `roost doctor`, which prints the command that puts the right torch back."
 _REMEMBERED = "Roost remembers its figure, and plans the next start with it."
 
-VLLM_SIGNS = (
+VLLM_LOG_PATTERNS = (
     LogPattern(
         Cause.CPU_ONLY_BUILD,
         r"Torch not compiled with CUDA enabled|lib(?:torch|c10)_cuda\.so: cannot open",
@@ -74,5 +81,28 @@ VLLM_SIGNS = (
         "refused an argument",
         "Correct the model's settings or `args`. The log's tail has vLLM's reason.",
     ),
-    *SIGNS,
+    *LOG_PATTERNS,
 )
+
+
+_KV = re.compile(
+    r"\((\d{1,9}\.\d{1,9}) GiB KV cache is needed, which is larger than the available KV cache "
+    r"memory \((-?\d{1,9}\.\d{1,9}) GiB\)"
+)
+_BATCH = re.compile(r"max_tokens_per_mm_item \((\d{1,7})\) is larger than max_num_batched_tokens")
+_ROUNDING_BYTES = 0.01 * GiB
+"""vLLM prints both sizes in GiB to two decimals."""
+
+
+def stated_need(line: str, order: EngineOrder) -> Measured | None:
+    """The larger batch or KV cache that a log line asks for, if any."""
+    if match := _BATCH.search(line):
+        return Measured(ubatch=int(match[1]))
+    if match := _KV.search(line):
+        shape, launch = order.files.shape, order.placement.launch
+        # Add the shortfall, since neither printed size includes the page that vLLM reserves.
+        short_bytes = (float(match[1]) - float(match[2])) * GiB + _ROUNDING_BYTES
+        needed_bytes = vllm_kv_bytes(shape, launch) + short_bytes
+        estimated_bytes = vllm_kv_bytes(shape, replace(launch, pool=0, kv_scale=1.0))
+        return Measured(kv_scale=needed_bytes / max(1, estimated_bytes))
+    return None

@@ -1,9 +1,16 @@
-"""A model's `args` and `env` go to vLLM as they are, except those that would break the plan."""
+"""Translates between vLLM's options and a model's keys.
+
+`args` and `env` go to vLLM unchanged, except those that would break the plan. `read_command` goes
+the other way, for `roost import`.
+"""
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
+from fit.launch import Engine
 from placement.errors import InputError
+from serve_apps.engines.command_lines import Entry, Note, Value, full_path, options, positive
 
 _PLACES = "Roost places the model; see `device` and `offload`"
 _MEMORY = "it changes the memory that the plan counted"
@@ -11,7 +18,7 @@ _PRIVATE = "only Roost may reach an engine, and an engine may reach nothing"
 _LOGS = "logs and files must hold no prompts"
 _RUNS = "Roost starts, watches and parks the engine through it"
 
-# A name that ends in * stands for every option that begins so.
+# A trailing * matches every option with that prefix.
 _REFUSED = {
     "set `context` instead": """
         max-model-len kv-cache-memory-bytes num-gpu-blocks-override gpu-memory-utilization
@@ -41,7 +48,7 @@ _REFUSED = {
     _LOGS: "enable-log-* log-error-stack log-level log-config-file logging-config",
     _RUNS: "enable-sleep-mode disable-log-stats",
 }
-_REFUSED_ENV = {
+REFUSED_ENV = {
     r"VLLM_PP_LAYER_PARTITION|VLLM_DP_\w+|VLLM_RAY_\w+|VLLM_CPU_KVCACHE_SPACE": _PLACES,
     r"VLLM_API_KEY|VLLM_HOST_IP|VLLM_RPC_BASE_PATH|VLLM_NO_USAGE_STATS|DO_NOT_TRACK": _PRIVATE,
     r"VLLM_DEBUG_LOG_\w+|VLLM_LOGGING_\w+|VLLM_CONFIGURE_LOGGING": _LOGS,
@@ -49,7 +56,7 @@ _REFUSED_ENV = {
     r"|VLLM_SKIP_MODEL_NAME_VALIDATION": _RUNS,
 }
 _TWO_BYTE_TYPES = ("auto", "half", "float16", "bfloat16")
-Value = str | int | float | bool
+_SET_BY_ROOST = {"host", "port", "served-model-name"}
 
 
 def option_name(key: str) -> str:
@@ -72,22 +79,14 @@ def user_arguments(args: Mapping[str, Value]) -> list[str]:
             positive = name.removeprefix("no-")
             words.append(f"--{positive}" if value == (name == positive) else f"--no-{positive}")
         else:
-            # Joined, so that a value is never taken for an option.
+            # Joined with "=", so that a value is never mistaken for an option.
             text = str(value).lower() if isinstance(value, bool) else value
             words.append(f"--{name}{dot}{field}={text}")
     return words
 
 
-def check_variables(env: Mapping[str, str]) -> None:
-    """Raises `InputError`."""
-    for name in env:
-        for pattern, reason in _REFUSED_ENV.items():
-            if re.fullmatch(pattern, name):
-                raise InputError(f"env.{name} is refused: {reason}.")
-
-
 def _reason(name: str, value: object) -> str | None:
-    """vLLM takes any unambiguous beginning of a name for the name, so those are refused too."""
+    """Why an option is refused, if it is. vLLM accepts abbreviations, so prefixes count too."""
     if "dtype".startswith(name) and value not in _TWO_BYTE_TYPES:
         return _MEMORY
     for reason, names in _REFUSED.items():
@@ -95,3 +94,24 @@ def _reason(name: str, value: object) -> str | None:
             if refused.startswith(name) or (refused[-1] == "*" and name.startswith(refused[:-1])):
                 return reason
     return None
+
+
+def read_command(command: list[str], folder: Path, note: Note) -> Entry | None:
+    if Path(command[0]).name != "vllm" or command[1:2] != ["serve"]:
+        return None
+    words = command[2:]
+    words = words if not words or words[0].startswith("-") else ["--model", *words]
+    given = dict(options(words, note))
+    if not isinstance(model := given.pop("model", None), str):
+        raise InputError("its command names no model")
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not (folder / model).exists()
+    revision = f"@{given.pop('revision')}" if on_hub and "revision" in given else ""
+    cache = given.pop("kv-cache-dtype", "auto")
+    return {
+        "source": f"hf://{model}{revision}" if on_hub else full_path(model, folder),
+        "engine": str(Engine.VLLM),
+        "context": positive(given.pop("max-model-len", 0)),
+        "slots": given.pop("max-num-seqs", None),
+        "kv_type": None if cache == "auto" else cache,
+        "args": {name: given[name] for name in given if name not in _SET_BY_ROOST},
+    }

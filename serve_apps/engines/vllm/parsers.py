@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from serve_apps.engines.vllm.options import Value, option_name
+from serve_apps.engines.command_lines import Value
+from serve_apps.engines.vllm.options import option_name
 
 _OPTIONS = {
     "enable-auto-tool-choice",
@@ -86,7 +87,7 @@ _THINKS_BY_DEFAULT = re.compile(
 
 
 def choose_parsers(folder: Path, architecture: str, args: Mapping[str, object]) -> Parsers:
-    """Those named in `args` stand, and an empty name turns one off. Blocks."""
+    """Detect the parsers. A name in `args` overrides one, and "" disables it. Blocks."""
     args = {option_name(key): value for key, value in args.items()}
     found = _BY_ARCHITECTURE.get(architecture) or _detect(folder, args.get("chat-template"))
     tools = args.get("tool-call-parser", found.tools)
@@ -120,10 +121,11 @@ def _detect(folder: Path, given: object) -> Parsers:
 
 
 def _think_tag_parser(template: str, has_tokens: bool) -> str | None:
-    """A parser that expects reasoning takes a reply without `</think>` for nothing else.
+    """Choose a parser for `<think>` tags, but only if the model is sure to write them.
 
-    So it is chosen only where the model is sure to think. Many templates only strip the tags from
-    earlier turns, and some switch thinking off by a word in the prompt, which no parser can see.
+    Such a parser treats a reply without `</think>` as all reasoning. Many templates only strip the
+    tags from earlier turns, and some disable thinking by a word in the prompt, unseen by any
+    parser.
     """
     opening = template.rpartition("add_generation_prompt")[2]
     is_r1 = _DEEPSEEK_CALLS in template and "</think>" in template
@@ -137,7 +139,7 @@ def _think_tag_parser(template: str, has_tokens: bool) -> str | None:
 
 
 def _template(folder: Path, settings: Mapping[str, Any], given: object) -> str:
-    """Looked for as `transformers` does. Of several, the one that is used with tools."""
+    """Find the chat template as `transformers` does. Of several, take the one for tool use."""
     if given:
         return _text(Path(str(given))) or str(given)
     template = (
@@ -153,7 +155,7 @@ def _template(folder: Path, settings: Mapping[str, Any], given: object) -> str:
 
 
 def _settings(path: Path) -> dict[str, Any]:
-    """Empty for a missing or broken file, of which vLLM will say more."""
+    """A JSON file's object. Empty if it is missing or broken, which vLLM itself will report."""
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(settings := json.loads(_text(path)), dict):
             return settings

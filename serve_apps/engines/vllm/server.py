@@ -1,4 +1,4 @@
-"""A running vLLM."""
+"""Controls a running vLLM: readiness, sleep and wake, progress, and adapting requests to it."""
 
 import asyncio
 import contextlib
@@ -12,25 +12,30 @@ import psutil
 
 from fit.launch import Measured
 from fit.units import MiB
-from placement.probes.family import Family
 from placement.protocol.failures import Cause
-from serve_apps.apis import CHAT, TOKENIZE, at
+from serve_apps.apis import APIS, CHAT, COUNT_TOKENS, MESSAGES, TOKENIZE, at
 from serve_apps.engines.interface import EngineFailed, EngineOrder, Progress, Unsupported
-from serve_apps.engines.lora import VARIANT, variant_of
-from serve_apps.engines.media import check_media
 from serve_apps.engines.process.group import ProcessGroup
 from serve_apps.engines.process.guarded import GuardedProcess
-from serve_apps.engines.tasks import refuse_other_task, refuse_tools, task_of
+from serve_apps.engines.request_checks import (
+    VARIANT,
+    check_media,
+    refuse_other_task,
+    refuse_tools,
+    task_of,
+    variant_of,
+)
 from serve_apps.engines.vllm.command import sleeps
-from serve_apps.engines.vllm.dialect import changes_to
-from serve_apps.engines.vllm.known_answer import KnownAnswer, known_answer
-from serve_apps.engines.vllm.leftovers import shared_segments
-from serve_apps.engines.vllm.log_patterns import TORCH_ADVICE, VLLM_SIGNS
-from serve_apps.engines.vllm.needs import stated_need
+from serve_apps.engines.vllm.log_patterns import TORCH_ADVICE, VLLM_LOG_PATTERNS, stated_need
+from serve_apps.engines.vllm.monitoring import (
+    KnownAnswer,
+    ProgressReader,
+    known_answer,
+    shared_segments,
+)
 from serve_apps.engines.vllm.parsers import Parsers
-from serve_apps.engines.vllm.progress import ProgressReader
 
-_COUNTERS = {
+_COUNT_ROUTES = {
     "/v1/chat/completions": ("/tokenize", "count"),
     "/v1/completions": ("/tokenize", "count"),
     "/v1/messages": ("/v1/messages/count_tokens", "input_tokens"),
@@ -41,16 +46,18 @@ _SLOWEST_COPY_BYTES_S = 100 * MiB
 _RELOAD = (
     ("/wake_up?tags=weights", b""),
     ("/collective_rpc", b'{"method": "reload_weights"}'),
-    # The room of the KV cache holds the loader's scratch until now.
+    # Last, because the loader uses the KV cache's memory as scratch space.
     ("/wake_up?tags=kv_cache", b""),
 )
-"""The calls that wake it from sleep level 2."""
+"""The calls that wake vLLM from sleep level 2."""
 _NO_MORE_RELOADS = "It is started afresh, and will no longer be parked without its weights."
+_BUDGET_PARSERS = ("qwen3", "deepseek_r1")
+"""Reasoning parsers that can enforce a thinking budget. With others, vLLM may refuse one."""
 
 
 class VllmServer(GuardedProcess):
     order: EngineOrder
-    signs = VLLM_SIGNS
+    log_patterns = VLLM_LOG_PATTERNS
     shared_pool = False  # When the pool is full it sets a request aside, and resumes it later.
 
     def __init__(
@@ -59,19 +66,16 @@ class VllmServer(GuardedProcess):
         group: ProcessGroup,
         socket: Path,
         log: Path,
-        *,
         parsers: Parsers,
         scratch: Path,
         cores: int,
     ) -> None:
         super().__init__(order, group, socket, log)
         launch = order.placement.launch
-        self.concurrency = launch.slots
         self.threads = 0 if launch.gpu_layers else cores
         self._gpus = order.part.gpus
         self._parsers = parsers
         self._scratch = scratch
-        self._family = Family(self.pid)
         self._segments: set[Path] = set()
         self._progress = ProgressReader(launch.context)
         self._about_to_listen = asyncio.Event()
@@ -79,19 +83,19 @@ class VllmServer(GuardedProcess):
         self._drops_tools = False
         self._first_answer: KnownAnswer | None = None
         self._without_weights = False
-        self._starting = asyncio.create_task(self._start())
+        self.run_while_alive(self._wait_until_ready())
         group.ended.add_done_callback(lambda _: self._clean_up())
 
-    def saw(self, line: str) -> None:
+    def on_log_line(self, line: str) -> None:
         self.learned = self.learned or stated_need(line, self.order)
         if "Application startup complete" in line:
             self._about_to_listen.set()
         elif self.order.rank and "Model loading took" in line:
-            self._about_to_listen.set()  # The last that a headless rank says.
+            self._about_to_listen.set()  # A headless rank prints nothing later.
         elif error := re.search(r"\bERROR .*?\] ([\w.]+Error: .*)", line):
             self._first_error = self._first_error or error[1]
         elif "Engine core initialization failed" in line and self._first_error:
-            # Tracebacks from each of its processes have pushed the cause out of the log's tail.
+            # Repeat the cause, which later tracebacks have pushed out of the log's tail.
             self.log.feed(f"The first error was {self._first_error}\n".encode())
         elif self._gpus and "device_config=cpu" in line:
             self.fail(
@@ -99,26 +103,23 @@ class VllmServer(GuardedProcess):
             )
 
     async def park(self) -> None:
-        await self._change("sleep", ("/sleep?level=1&mode=wait", b""), asleep=True)
+        await self._switch_sleep("sleep", ("/sleep?level=1&mode=wait", b""), asleep=True)
 
     async def drop_weights(self) -> None:
-        await self._change("sleep", ("/sleep?level=2&mode=wait", b""), asleep=True)
+        await self._switch_sleep("sleep", ("/sleep?level=2&mode=wait", b""), asleep=True)
         self._without_weights = True
 
     async def wake(self) -> None:
         if not self._without_weights:
-            await self._change("wake", ("/wake_up", b""), asleep=False)
+            await self._switch_sleep("wake", ("/wake_up", b""), asleep=False)
             return
-        await self._change("wake", *_RELOAD, asleep=False)
+        await self._switch_sleep("wake", *_RELOAD, asleep=False)
         # A reload can miss weights that vLLM derives from the files, and still report success.
         first, answer = self._first_answer, await known_answer(self, task_of(self.order))
         if not (first and answer and first.matches(answer)):
             self.learned = Measured(reload_fails=True)
-            self.fail(
-                Cause.CRASHED,
-                "answered differently once its weights had been read again",
-                _NO_MORE_RELOADS,
-            )
+            meaning = "answered differently once its weights had been read again"
+            self.fail(Cause.CRASHED, meaning, _NO_MORE_RELOADS)
             raise EngineFailed(await self.exited())
         self._without_weights = False
 
@@ -129,9 +130,9 @@ class VllmServer(GuardedProcess):
         return self._progress.read(metrics, None if self._gpus else self._workers_cpu_s())
 
     async def count_tokens(self, route: str, body: bytes) -> int | None:
-        if route not in _COUNTERS:
+        if route not in _COUNT_ROUTES:
             return None
-        path, key = _COUNTERS[route]
+        path, key = _COUNT_ROUTES[route]
         reply = await self.ask(path, body, timeout_s=30.0)
         return reply.get(key) if reply else None
 
@@ -168,12 +169,11 @@ class VllmServer(GuardedProcess):
                 "`tools`. Name vLLM's parser in models.yaml, as `args: {tool-call-parser: NAME}`."
             )
 
-    async def _start(self) -> None:
-        """Cancelled when the group has gone."""
+    async def _wait_until_ready(self) -> None:
         while True:
             healthy = await self._healthy()
-            self._segments |= await asyncio.to_thread(shared_segments, self._family.members())
-            self.group.leaves((self._scratch, *self._segments))
+            self._segments |= await asyncio.to_thread(shared_segments, self.family.members())
+            self.group.register_temp_files((self._scratch, *self._segments))
             if healthy:
                 break
             if self._about_to_listen.is_set():
@@ -198,8 +198,8 @@ class VllmServer(GuardedProcess):
             return self._about_to_listen.is_set()
         return await self.ask("/health", timeout_s=5.0, text=True) is not None
 
-    async def _change(self, verb: str, *calls: tuple[str, bytes], asleep: bool) -> None:
-        """vLLM cannot undo half a sleep or half a wake, so anything but success ends it."""
+    async def _switch_sleep(self, verb: str, *calls: tuple[str, bytes], asleep: bool) -> None:
+        """Make the calls of a sleep or wake. vLLM cannot undo half of one, so failure kills it."""
         if not sleeps(self.order):
             raise self.fail(Cause.CRASHED, "was started without sleep mode, and cannot park")
         timeout_s = 60 + self.order.files.shape.weight_bytes / _SLOWEST_COPY_BYTES_S
@@ -224,15 +224,36 @@ class VllmServer(GuardedProcess):
         raise EngineFailed(await self.exited())
 
     def _workers_cpu_s(self) -> float:
-        """The server's own time would count the answering of these very questions."""
+        """CPU time without the API server's, which grows just by answering progress polls."""
         total = 0.0
-        for pid in set(self._family.members()) - {self.pid}:
+        for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                total += psutil.Process(pid).cpu_times().user
+                total += process.cpu_times().user if process.pid != self.pid else 0
         return total
 
     def _clean_up(self) -> None:
-        self._starting.cancel()
         shutil.rmtree(self._scratch, ignore_errors=True)
         for segment in self._segments:
             segment.unlink(missing_ok=True)
+
+
+def changes_to(
+    route: str, request: dict[str, Any], context: int, reasoning_parser: str | None
+) -> dict[str, Any]:
+    """The fields to change in a request so that vLLM answers it as the other engines do."""
+    # vLLM refuses an output limit above its context, where other engines stop with `length`.
+    changes: dict[str, Any] = {
+        name: context
+        for name in APIS[route].output_limits
+        if isinstance(limit := request.get(name), int) and limit > context
+    }
+    if route in (MESSAGES.path, COUNT_TOKENS.path) and (kind := at(request, "thinking", "type")):
+        # vLLM does not pass `thinking` to the template, so a model would not think on request.
+        if isinstance(given := request.get("chat_template_kwargs", {}), dict):
+            changes["chat_template_kwargs"] = {"enable_thinking": kind != "disabled"} | given
+        budget = at(request, "thinking", "budget_tokens")
+        if isinstance(budget, int) and (
+            budget >= context or reasoning_parser not in _BUDGET_PARSERS
+        ):
+            changes["thinking"] = {"type": "adaptive" if kind == "enabled" else kind}
+    return changes

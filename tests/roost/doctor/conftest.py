@@ -1,3 +1,5 @@
+"""Fixtures that run `roost doctor` on a fake NVML."""
+
 import json
 
 import pytest

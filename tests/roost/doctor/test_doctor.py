@@ -1,3 +1,5 @@
+"""What `roost doctor` reports about drivers, engines and models."""
+
 import platform
 import subprocess
 import sys
@@ -48,7 +50,7 @@ def test_each_engine_has_its_checks(engine):
     assert checks.INSTALL and engine == checks.SUBJECT
 
 
-def test_an_environment_without_pip_is_mended_with_uv(tmp_path, monkeypatch):
+def test_an_environment_without_pip_is_fixed_with_uv(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(script(tmp_path / "uv", "").parent))
     python = tmp_path / "python"
     assert installers.install(python, "x") == ("uv", "pip", "install", "--python", str(python), "x")

@@ -6,8 +6,8 @@ import zipfile
 import pytest
 
 from fit.launch import Engine
-from serve_apps.engines import discover
 from serve_apps.engines.llama_cpp import checks as llama_checks
+from serve_apps.engines.registry import discover
 from serve_apps.engines.vllm import installing
 from tests.support.checkpoints import write_checkpoint
 from tests.support.fake_nvml import card

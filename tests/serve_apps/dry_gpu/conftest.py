@@ -1,4 +1,4 @@
-"""A live Roost on two imagined cards, with the real CUDA llama-server and nvidia-ml-py.
+"""A live Roost on two stand-in cards, with the real CUDA llama-server and nvidia-ml-py.
 
 Flags, logs, allocations and their failures are real. Nothing is computed on a card.
 """

@@ -1,6 +1,8 @@
+"""A CUDA build of llama-server is recognised with no GPU visible."""
+
 from concurrent.futures import ThreadPoolExecutor
 
-from serve_apps.engines.llama_cpp.program import Program
+from serve_apps.engines.llama_cpp.installed import Program
 
 
 def test_a_cuda_build_is_known_as_one_every_time(dry_server, monkeypatch):

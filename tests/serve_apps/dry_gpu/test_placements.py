@@ -1,3 +1,5 @@
+"""Each way of placing a model, on a real CUDA llama-server with a stand-in for the driver."""
+
 import contextlib
 import os
 import signal

@@ -1,3 +1,5 @@
+"""Fixtures for tests that start real engines without Ray."""
+
 import pytest
 
 from tests.support.engines import running_host

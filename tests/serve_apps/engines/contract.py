@@ -14,7 +14,8 @@ import pytest
 import pytest_asyncio
 
 from placement.protocol.failures import Cause
-from serve_apps.engines import EngineFailed, EngineOrder, Unsupported, discover
+from serve_apps.engines.interface import EngineFailed, EngineOrder, Unsupported
+from serve_apps.engines.registry import discover
 from tests.support.engines import CHAT, chat, load, post, request, running_host, text_of
 
 CAPITAL = "What is the capital of France?"

@@ -1,3 +1,5 @@
+"""Engine discovery, reading ahead into the page cache, and core sharing."""
+
 import asyncio
 import ctypes
 import mmap
@@ -10,9 +12,9 @@ import pytest
 
 from fit.launch import Engine
 from placement.config.catalogue import EngineSettings
-from serve_apps.engines import discover
 from serve_apps.engines.process import page_cache
 from serve_apps.engines.process.page_cache import read_ahead
+from serve_apps.engines.registry import discover
 from tests.support.engines import load, order_for, running_host
 from tests.support.llama_server_shim import write_program
 
@@ -68,12 +70,12 @@ def test_a_binary_that_crashes_is_not_taken_for_a_gpu_build(tmp_path):
 
 
 def test_discovery_imports_no_engine_and_no_ray():
-    code = "import sys, serve_apps.engines as e; e.discover({}); print(*sys.modules)"
+    code = "import sys, serve_apps.engines.registry as e; e.discover({}); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"ray", "xllamacpp", "llama_cpp", "vllm", "torch", "numpy"} & set(modules)
 
 
-async def test_busy_binaries_take_turns_and_an_idle_one_is_never_left_paused(tmp_path, tiny):
+async def test_busy_binaries_share_the_cores_and_an_idle_one_is_never_left_paused(tmp_path, tiny):
     script = "[ $# -lt 5 ] && exit; echo 'srv: model loaded'; exec sleep 600"
     binary = write_program(tmp_path / "engine", script)
     async with running_host(tmp_path, {Engine.LLAMA_CPP: EngineSettings(binary=binary)}) as host:
@@ -85,7 +87,7 @@ async def test_busy_binaries_take_turns_and_an_idle_one_is_never_left_paused(tmp
         host.share_cores(engines)
         for engine in engines:
             await until(lambda engine=engine: running() == [engine])
-        assert all(engine.takes_turns for engine in engines)
+        assert all(engine.shares_cores for engine in engines)
         host.share_cores(engines[:1])
-        assert not any(engine.takes_turns for engine in engines)
+        assert not any(engine.shares_cores for engine in engines)
         await until(lambda: running() == engines)

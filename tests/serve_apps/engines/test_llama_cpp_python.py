@@ -1,3 +1,5 @@
+"""The engine contract, and what is refused, on the real llama-cpp-python."""
+
 import asyncio
 import base64
 import json
@@ -14,10 +16,10 @@ from placement.config.catalogue import ModelSpec
 from placement.errors import InputError
 from placement.probes.family import resident_bytes
 from placement.protocol.failures import Cause
-from serve_apps.engines import EngineFailed, Unsupported, check_settings
-from serve_apps.engines.llama_cpp_python.adapter import settings_for
-from serve_apps.engines.llama_cpp_python.limits import refuse_unsupported
-from serve_apps.engines.llama_cpp_python.stops import TextCutter
+from serve_apps.engines.interface import EngineFailed, Unsupported
+from serve_apps.engines.llama_cpp_python.adapter import refuse_unsupported, settings_for
+from serve_apps.engines.llama_cpp_python.protocol import TextCutter
+from serve_apps.engines.registry import check_settings
 from tests.serve_apps.engines.contract import CAPITAL, COUNTING, EngineCase, EngineContract
 from tests.support.engines import CHAT, chat, load, order_for, post, request, text_of
 from tests.support.models import minilm_gguf, smol_gguf
@@ -204,8 +206,8 @@ def test_every_setting_that_moves_memory_is_explicit(tiny):
         ({"args": {"rope_base": 1}}, "args.rope_base is not an option"),
         ({"args": {"top_k": "many"}}, "args.top_k must be a whole number"),
         ({"args": {"threads": 0}}, "args.threads must be above 0"),
-        ({"projector": "p.gguf"}, "projector is beyond"),
-        ({"task": "rerank"}, "task: rerank is beyond"),
+        ({"projector": "p.gguf"}, "projector is not supported"),
+        ({"task": "rerank"}, "task: rerank is not supported"),
     ],
 )
 def test_settings_are_refused_by_name(spec, message):

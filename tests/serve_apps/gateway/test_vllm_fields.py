@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from serve_apps.engines import Unsupported
-from serve_apps.engines.vllm.dialect import changes_to
-from tests.serve_apps.engines.test_vllm import named, vllm_order
+from serve_apps.engines.vllm.server import changes_to
+from tests.serve_apps.engines.vllm.test_server import named, vllm_order
 from tests.serve_apps.gateway.test_official_clients import TOOLS
 from tests.support.engines import CHAT, chat, load, post, running_host
 from tests.support.fake_vllm import FakeVllm

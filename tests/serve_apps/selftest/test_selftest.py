@@ -19,7 +19,7 @@ from placement.config.catalogue import EngineSettings
 from placement.errors import RoostError
 from placement.models.standins import SHAPES
 from roost.cli import main
-from serve_apps.engines import discover
+from serve_apps.engines.registry import discover
 from serve_apps.selftest import cpu, gpu, tune
 from tests.support.dry_gpu.llama import dry_server
 from tests.support.fake_nvml import FakeNvml, card

@@ -1,4 +1,4 @@
-"""What is built for a set of cards: the source, the tools and cmake's options."""
+"""The build recipe for a set of cards: the pinned source, the tools and cmake's options."""
 
 import hashlib
 import platform
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from placement.errors import RoostError
 from placement.probes.devices import is_jetson
-from serve_apps.engines.llama_cpp.installed import Capability, Cards
+from serve_apps.engines.llama_cpp.installed import Cards, ComputeCapability
 
 SOURCE_PACKAGE = "llama-cpp-python==0.3.38"
 SOURCE_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
@@ -23,7 +23,7 @@ _OLDEST_CARD, _NEWEST_CARD = (7, 5), (12, 1)
 
 _OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
-    # Another llama.cpp on LD_LIBRARY_PATH cannot then lend its libraries to this one.
+    # Link statically, so that another llama.cpp on LD_LIBRARY_PATH cannot be picked up.
     "BUILD_SHARED_LIBS": "OFF",
     "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
     "CMAKE_INSTALL_RPATH": "$ORIGIN",
@@ -34,7 +34,7 @@ _OPTIONS = {
     "LLAMA_BUILD_APP": "OFF",
     "LLAMA_BUILD_EXAMPLES": "OFF",
     "LLAMA_BUILD_TESTS": "OFF",
-    # These would download, or link what a machine that shares the build may lack.
+    # These would download files, or link libraries that a machine sharing the build may lack.
     "LLAMA_USE_PREBUILT_UI": "OFF",
     "LLAMA_OPENSSL": "OFF",
     "GGML_RPC_RDMA": "OFF",
@@ -47,12 +47,14 @@ _INSTEAD = (
 
 
 class CannotBuild(RoostError):
-    """The message says what to do."""
+    """This machine lacks something that the build needs. The message says what to do."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recipe:
-    capabilities: tuple[Capability, ...]
+    """Its `repr()` is hashed into `digest`, so renaming it or a field outdates users' builds."""
+
+    capabilities: tuple[ComputeCapability, ...]
     packages: tuple[str, ...]
     options: dict[str, str]
 
@@ -92,11 +94,11 @@ def _obstacle(cards: Cards) -> str | None:
         update = "JetPack to 7" if is_jetson(Path("/")) else "the driver to 580"
         return (
             f"This driver runs CUDA {cards.cuda_major}, and PyPI has a compiler only for CUDA "
-            f"{CUDA_MAJOR}. Updating {update} or later mends that."
+            f"{CUDA_MAJOR}. Updating {update} or later fixes that."
         )
     return None
 
 
-def _architecture(capability: Capability) -> str:
-    """Machine code alone. A card newer than the compiler gets PTX, which its driver compiles."""
+def _architecture(capability: ComputeCapability) -> str:
+    """cmake's target: machine code, or PTX for the driver to compile if the card is too new."""
     return "{}{}-real".format(*capability) if capability <= _NEWEST_CARD else "90-virtual"

@@ -1,9 +1,11 @@
+"""A new CUDA build is tried on each kind of card, and a running Roost then starts to use it."""
+
 import msgspec
 
 from fit.units import GiB
 from placement.probes import Prober
 from serve_apps.engines.llama_cpp import installed
-from serve_apps.engines.llama_cpp.building.trying import fault_in_answering
+from serve_apps.engines.llama_cpp.building.trial_run import try_server
 from tests.support.fake_nvml import FakeNvml, card
 from tests.support.llama_server_shim import write_program
 from tests.support.running import Roost, eventually
@@ -30,7 +32,7 @@ def test_a_running_roost_takes_up_a_new_build_on_each_of_its_mig_instances(
         builds = roost.home / "builds" / installed.machine_kind()
         builds.mkdir(parents=True)
         (builds / "new").symlink_to(dry_server.parent)
-        record = installed.Record(version=1, folder="new", recipe="", capabilities=((8, 9),))
+        record = installed.BuildRecord(version=1, folder="new", recipe="", capabilities=((8, 9),))
         (builds / "sm89.json").write_bytes(msgspec.json.encode(record))
         eventually(lambda: node()["engines"]["llama.cpp"].startswith("llama-server"), 60)
         assert post(roost, chat_body("m", max_tokens=1)).status == 200
@@ -43,8 +45,8 @@ def test_a_new_build_is_tried_on_each_kind_of_card(dry_server, tmp_path, monkeyp
     cards = [card(foreign=GiB), card(), card(name="Other"), card(name="Full", foreign=24 * GiB)]
     nvml = FakeNvml(tmp_path / "nvml", cards).install(monkeypatch)
     gpus = Prober().sample({}).gpus
-    assert fault_in_answering(dry_server, gpus) is None
+    assert try_server(dry_server, gpus) is None
     assert {each.gpu for each in nvml.allocations()} == set(nvml.uuids[1:3])
 
     shell = f'[ "$CUDA_VISIBLE_DEVICES" != {nvml.uuids[2]} ] && exec {dry_server} "$@"'
-    assert "On GPU 2" in fault_in_answering(write_program(tmp_path / "picky", shell), gpus)
+    assert "On GPU 2" in try_server(write_program(tmp_path / "picky", shell), gpus)

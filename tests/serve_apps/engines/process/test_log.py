@@ -1,3 +1,5 @@
+"""Engine logs are bounded, pruned, and free of prompts."""
+
 from serve_apps.engines.process import log
 from serve_apps.engines.process.log import EngineLog, prune_logs
 

@@ -1,6 +1,6 @@
-"""Builds this machine's llama-server, and puts it in use only once it has passed a trial.
+"""Builds this machine's llama-server, and puts it in use only after it passes a trial run.
 
-Until the record is replaced, in one rename, nothing that a running Roost reads has changed.
+A running Roost sees no change until the build's record is replaced, which is one atomic rename.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from fit.units import GiB, format_size
 from placement.probes import Sample
 from placement.storage.files import replace_file
+from serve_apps.engines.build_steps import BuildFailed, say
 from serve_apps.engines.llama_cpp.building.compiling import (
     check_compiler,
     compile_programs,
@@ -23,33 +24,32 @@ from serve_apps.engines.llama_cpp.building.compiling import (
     parallel_jobs,
 )
 from serve_apps.engines.llama_cpp.building.recipe import CUDA_MAJOR, CannotBuild, Recipe
-from serve_apps.engines.llama_cpp.building.steps import BuildFailed, say
 from serve_apps.engines.llama_cpp.installed import (
     SERVER_PROGRAM,
-    Record,
+    BuildRecord,
     builds_folder,
     records,
 )
 
-Trial = Callable[[Path], str | None]
-"""Runs a llama-server, and says what is wrong with it."""
-
 _CPU_DISK_BYTES, _CUDA_DISK_BYTES = 1 * GiB, 3 * GiB
 
 
-def build(recipe: Recipe, sample: Sample, trial: Trial) -> Path:
-    """The llama-server that is then in use. Raises `CannotBuild` and `BuildFailed`."""
+def build(recipe: Recipe, sample: Sample, trial: Callable[[Path], str | None]) -> Path:
+    """Return the path of the server now in use. Raises `CannotBuild` and `BuildFailed`.
+
+    `trial` runs a llama-server, and returns what is wrong with it, or None.
+    """
     home = builds_folder()
-    with _alone(home / f"{recipe.name}.lock"):
+    with _locked(home / f"{recipe.name}.lock"):
         old = next((each for each in records() if each.capabilities == recipe.capabilities), None)
-        # Whoever held the lock may have built the same.
+        # Another process may have made the same build while this one waited for the lock.
         if old and old.recipe == recipe.digest and not trial(home / old.folder / SERVER_PROGRAM):
             return home / old.folder / SERVER_PROGRAM
         check_compiler()
         work, log = home / f"{recipe.name}.work-{recipe.digest}", home / f"{recipe.name}.log"
         if not (work / "tools").exists():
             _check_disk(home, _CUDA_DISK_BYTES if recipe.capabilities else _CPU_DISK_BYTES)
-        _sweep(recipe, "work", keep={work.name})
+        _delete_folders(recipe, "work", keep={work.name})
         log.unlink(missing_ok=True)
         say(f"building llama-server ({recipe.name}); the log is {log}")
         fetch(recipe, work, log)
@@ -63,15 +63,15 @@ def build(recipe: Recipe, sample: Sample, trial: Trial) -> Path:
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        _record(recipe, folder)
-        # The build before this one stays, for the engines that run from it or are about to.
-        _sweep(recipe, "programs", keep={folder.name, old.folder if old else ""})
-        _sweep(recipe, "work", keep=set())
+        _write_record(recipe, folder)
+        # Keep the previous build, since engines may be running or starting from it.
+        _delete_folders(recipe, "programs", keep={folder.name, old.folder if old else ""})
+        _delete_folders(recipe, "work", keep=set())
         return folder / SERVER_PROGRAM
 
 
 @contextlib.contextmanager
-def _alone(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path)
     try:
@@ -92,11 +92,13 @@ def _check_disk(home: Path, need: int) -> None:
 def _copy(files: list[Path], folder: Path) -> None:
     folder.mkdir()
     for file in files:
-        _flush(Path(shutil.copy(file, folder)))
+        # Without the fsync, a power cut could leave a record that names empty files.
+        with Path(shutil.copy(file, folder)).open("rb") as copy:
+            os.fsync(copy.fileno())
 
 
-def _record(recipe: Recipe, folder: Path) -> None:
-    record = Record(
+def _write_record(recipe: Recipe, folder: Path) -> None:
+    record = BuildRecord(
         version=1,
         folder=folder.name,
         recipe=recipe.digest,
@@ -106,13 +108,7 @@ def _record(recipe: Recipe, folder: Path) -> None:
     replace_file(folder.with_name(f"{recipe.name}.json"), msgspec.json.encode(record))
 
 
-def _flush(path: Path) -> None:
-    """Else a power cut could leave a record that names empty files."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-
-
-def _sweep(recipe: Recipe, kind: str, keep: set[str]) -> None:
+def _delete_folders(recipe: Recipe, kind: str, keep: set[str]) -> None:
     for folder in builds_folder().glob(f"{recipe.name}.{kind}-*"):
         if folder.name not in keep:
             shutil.rmtree(folder, ignore_errors=True)

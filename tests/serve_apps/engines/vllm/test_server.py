@@ -1,3 +1,5 @@
+"""The vLLM adapter on a fake vLLM and, with ROOST_TEST_VLLM, on the real one."""
+
 import asyncio
 import json
 import os
@@ -19,10 +21,11 @@ from placement.headers import read_safetensors
 from placement.headers.safetensors import read_entries
 from placement.probes import Prober
 from placement.protocol.failures import Cause
-from serve_apps.engines import EngineFailed, Unsupported, check_settings, discover
+from serve_apps.engines.interface import EngineFailed, Unsupported
+from serve_apps.engines.registry import check_settings, discover
 from serve_apps.engines.vllm import command, server
+from serve_apps.engines.vllm.monitoring import ProgressReader
 from serve_apps.engines.vllm.options import user_arguments
-from serve_apps.engines.vllm.progress import ProgressReader
 from tests import ROOT
 from tests.serve_apps.engines.contract import EngineCase, EngineContract
 from tests.support.configs import GEMMA3_4B, GPT_OSS

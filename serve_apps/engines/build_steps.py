@@ -1,8 +1,10 @@
-"""Runs the programs of a build, with their output in one log and their progress on stderr."""
+"""Runs the commands of a build or an install, with output in a log and progress on stderr."""
 
 import contextlib
+import importlib.util
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,21 +17,33 @@ from tqdm import tqdm
 from placement.errors import RoostError
 
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
-_FAULT = re.compile(r"\berror\b|No space left|Killed", re.IGNORECASE)
+_ERROR_LINE = re.compile(r"\berror\b|No space left|Killed", re.IGNORECASE)
 
 
 class BuildFailed(RoostError):
-    """The engine that was in use still is."""
+    """A build or install failed. The previous engine, if any, stays in use."""
 
 
-def say(news: str) -> None:
-    print(f"roost: {news}", file=sys.stderr, flush=True)
+def say(message: str) -> None:
+    print(f"roost: {message}", file=sys.stderr, flush=True)
+
+
+def uses_uv() -> bool:
+    """Whether to install with uv, whose environments have no pip."""
+    return importlib.util.find_spec("pip") is None and shutil.which("uv") is not None
+
+
+def pip_install(python: str | Path) -> tuple[str | Path, ...]:
+    """The start of a command that installs packages for `python`, which needs no pip of its own."""
+    if uses_uv():
+        return ("uv", "pip", "install", "--python", python)
+    return (sys.executable, "-m", "pip", "--python", python, "install", "--no-user")
 
 
 def run_step(
     doing: str, command: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None
 ) -> None:
-    """`doing` is as in "compiling". Raises `BuildFailed`."""
+    """Run one command. `doing` describes it, such as "compiling". Raises `BuildFailed`."""
     say(doing)
     lines = []
     with (
@@ -51,7 +65,7 @@ def run_step(
                 lines.append(line.strip()[:300])
         process.wait()
     if process.returncode:
-        first = next((n for n, line in enumerate(lines) if _FAULT.search(line)), None)
+        first = next((n for n, line in enumerate(lines) if _ERROR_LINE.search(line)), None)
         cause = "\n".join(lines[-4:] if first is None else lines[first : first + 4])
         raise BuildFailed(f"The build failed while {doing}:\n{cause}\nThe rest is in {log}.")
 
@@ -70,7 +84,7 @@ def _bar(total: int) -> "tqdm[Never]":
 def _started(
     command: Sequence[str | Path], env: Mapping[str, str] | None
 ) -> Iterator[subprocess.Popen[str]]:
-    """On an interruption it ends the program, which in turn ends its compilers."""
+    """Start a program, and terminate it if interrupted, which also stops its compilers."""
     with subprocess.Popen(
         command,
         env=env,

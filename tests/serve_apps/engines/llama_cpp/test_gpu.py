@@ -6,7 +6,8 @@ from fit.estimate import estimate
 from fit.launch import Engine
 from placement.probes import Prober
 from placement.protocol.failures import Cause
-from serve_apps.engines import EngineFailed, discover
+from serve_apps.engines.interface import EngineFailed
+from serve_apps.engines.registry import discover
 from tests.serve_apps.engines.contract import CAPITAL, EngineCase, EngineContract
 from tests.support.engines import CHAT, chat, load, order_for, post, text_of
 from tests.support.models import smol_gguf

@@ -1,3 +1,5 @@
+"""No engine process outlives the process that started it."""
+
 import asyncio
 import os
 import signal
@@ -24,7 +26,7 @@ from pathlib import Path
 import psutil
 from fit.launch import Engine
 from placement.config.catalogue import EngineSettings
-from serve_apps.engines import EngineHost
+from serve_apps.engines.host import EngineHost
 from tests.support.engines import load, order_for
 
 async def main(model, binary, folder):
@@ -32,7 +34,7 @@ async def main(model, binary, folder):
     named = EngineHost({Engine.LLAMA_CPP: EngineSettings(binary=binary)}, folder / "b", folder)
     await load(embedded, order_for(model))
     frozen = await load(named, order_for(model))
-    frozen.group.leaves([folder / "it's $left"])
+    frozen.group.register_temp_files([folder / "it's $left"])
     os.killpg(frozen.pid, signal.SIGSTOP)
     while len(psutil.Process().children(recursive=True)) < 5:
         await asyncio.sleep(0.02)

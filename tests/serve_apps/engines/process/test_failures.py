@@ -1,3 +1,5 @@
+"""How failed loads and dead engines are diagnosed and reported."""
+
 import hashlib
 import os
 import signal
@@ -8,10 +10,11 @@ import pytest
 from fit.launch import Engine
 from placement.config.catalogue import EngineSettings
 from placement.protocol.failures import Cause
-from serve_apps.engines import EngineFailed, discover
+from serve_apps.engines.interface import EngineFailed
 from serve_apps.engines.llama_cpp import adapter
-from serve_apps.engines.llama_cpp.full_batch import full_batch_requests
+from serve_apps.engines.llama_cpp.server import full_batch_requests
 from serve_apps.engines.process.log import read_logs
+from serve_apps.engines.registry import discover
 from tests.support.engines import load, order_for, post, running_host
 from tests.support.llama_server_shim import write_program, write_shim
 from tests.support.standins import shape_of, write_projector

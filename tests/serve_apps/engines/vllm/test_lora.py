@@ -8,9 +8,9 @@ import pytest
 from fit.launch import Engine
 from placement.config.catalogue import Catalogue
 from placement.models.store import fetch
-from serve_apps.engines.lora import VARIANT
-from serve_apps.engines.vllm.lora import lora_arguments
-from tests.serve_apps.engines.test_vllm import real_case
+from serve_apps.engines.request_checks import VARIANT
+from serve_apps.engines.vllm.command import lora_arguments
+from tests.serve_apps.engines.vllm.test_server import real_case
 from tests.support.engines import CHAT, chat, load, order_for, post, running_host, text_of
 from tests.support.loras import write_peft_lora
 from tests.support.models import safetensors_folder

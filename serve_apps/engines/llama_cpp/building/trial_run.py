@@ -1,4 +1,4 @@
-"""Has a new llama-server answer with a tiny model, started as Roost would start it."""
+"""Tests a newly built llama-server on a tiny model, started the way Roost starts any engine."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from fit.snapshot import Pool
 from placement.config.catalogue import EngineSettings
 from placement.models.standins import SHAPES
 from placement.storage.home import roost_home
+from serve_apps.engines.build_steps import say
 from serve_apps.engines.host import EngineHost
-from serve_apps.engines.llama_cpp.building.steps import say
 from serve_apps.selftest.bench import Bench
 from serve_apps.selftest.report import Report
 from serve_apps.sockets import socket_folder
@@ -18,8 +18,8 @@ from serve_apps.sockets import socket_folder
 _SHAPE = SHAPES["tiny"]
 
 
-def fault_in_answering(server: Path, gpus: Sequence[Pool]) -> str | None:
-    """On the CPU and on each kind of card. A card that others have filled is passed over."""
+def try_server(server: Path, gpus: Sequence[Pool]) -> str | None:
+    """Run the server on the CPU and on each kind of card with room. Return any problem."""
     emptiest = {gpu.name: gpu for gpu in sorted(gpus, key=lambda gpu: gpu.free_bytes or 0)}
     with socket_folder() as folder:
         return asyncio.run(_answer(server, list(emptiest.values()), folder))

@@ -6,8 +6,8 @@ import io
 import pytest
 from PIL import Image
 
-from serve_apps.engines import Unsupported
-from serve_apps.engines.media import check_media
+from serve_apps.engines.interface import Unsupported
+from serve_apps.engines.request_checks import check_media
 
 
 def blank(side, format="PNG"):

@@ -20,7 +20,7 @@ from serve_apps.engines.vllm import parsers
 from serve_apps.engines.vllm.command import serve_arguments, serve_environment
 from serve_apps.engines.vllm.installation import survey
 from tests import ROOT
-from tests.serve_apps.engines.test_vllm import vllm_order
+from tests.serve_apps.engines.vllm.test_server import vllm_order
 from tests.support import fake_vllm_rules
 
 pytestmark = [pytest.mark.optin, pytest.mark.timeout(1800)]

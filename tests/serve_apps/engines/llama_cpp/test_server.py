@@ -1,3 +1,5 @@
+"""The engine contract, and llama.cpp's own features, on a real llama-server."""
+
 import json
 import os
 from collections import defaultdict
@@ -9,8 +11,9 @@ import pytest
 from fit.launch import Engine
 from fit.units import MiB
 from placement.config.catalogue import EngineSettings
-from serve_apps.engines import Unsupported, discover
-from serve_apps.engines.media import check_media
+from serve_apps.engines.interface import Unsupported
+from serve_apps.engines.registry import discover
+from serve_apps.engines.request_checks import check_media
 from tests.serve_apps.engines.contract import CAPITAL, EngineCase, EngineContract
 from tests.support.engines import CHAT, chat, load, order_for, post, request, running_host, text_of
 from tests.support.llama_server_shim import write_shim

@@ -1,3 +1,5 @@
+"""Parking and waking llama.cpp on the CPU."""
+
 import asyncio
 import ctypes
 import os

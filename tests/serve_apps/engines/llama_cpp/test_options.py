@@ -1,11 +1,13 @@
+"""Which `args` and `env` llama.cpp is given, and which are refused."""
+
 import pytest
 
 from fit.launch import Engine
 from placement.config.catalogue import ModelSpec
 from placement.errors import InputError
-from serve_apps.engines import check_settings
 from serve_apps.engines.llama_cpp import options
-from serve_apps.engines.llama_cpp.program import wheel_program
+from serve_apps.engines.llama_cpp.installed import wheel_program
+from serve_apps.engines.registry import check_settings
 
 
 @pytest.mark.parametrize(

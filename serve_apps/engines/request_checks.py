@@ -13,6 +13,7 @@ VARIANT = "roost_variant"
 """A field that the gateway adds to a request to name one of the model's LoRA `variants`."""
 MAX_PIXELS = 128_000_000
 """The limit for all of a request's images, which an engine decodes at full size before scaling."""
+_HEADER_CHARACTERS = 65536
 _MEDIA_TYPES = ("image", "image_url", "input_image", "input_audio", "input_video", "video_url")
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "PSD", "PPM", "TGA")
 
@@ -75,13 +76,21 @@ def check_media(request: dict[str, Any]) -> None:
 
 def _pixels(text: str) -> int:
     """The pixel count in the header of a base64 image or data URL; 0 if it is not an image."""
+    start = text.rfind(",") + 1
+    # This runs on the event loop, so try to avoid decoding megabytes of base64. PNG and JPEG give
+    # their size near the start; Pillow may need the whole file for the other formats.
+    head = text[start : start + _HEADER_CHARACTERS]
+    return _pixels_in(head, ("PNG", "JPEG")) or _pixels_in(text[start:], _FORMATS)
+
+
+def _pixels_in(encoded: str, formats: tuple[str, ...]) -> int:
     from PIL import Image  # Slow to import, and few models take images.
 
     # Pillow's own limit guards decoding, and only headers are read here.
     Image.MAX_IMAGE_PIXELS = None
     try:
-        content = base64.b64decode(text.rpartition(",")[2] + "==")
-        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+        content = base64.b64decode(encoded + "==")
+        with Image.open(io.BytesIO(content), formats=formats) as image:
             return image.width * image.height
     except (OSError, ValueError):
         return 0

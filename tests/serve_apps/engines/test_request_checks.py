@@ -2,10 +2,13 @@
 
 import base64
 import io
+import random
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
 
+from serve_apps.engines import request_checks
 from serve_apps.engines.interface import Unsupported
 from serve_apps.engines.request_checks import check_media
 
@@ -36,3 +39,21 @@ def test_the_pixels_of_all_images_are_bounded(part):
 @pytest.mark.parametrize("data", ["", "é", "a", blank(8)[:30], "UklGRiQAAABXQVZFZm10IBAAAAAB"])
 def test_what_is_no_image_is_left_to_the_engine(data):
     assert check_media({"type": "input_audio", "input_audio": {"data": data}}) is None
+
+
+@pytest.mark.parametrize(
+    ("format", "comment_bytes", "whole"),
+    [("PNG", 0, False), ("JPEG", 0, False), ("JPEG", 65000, True), ("WEBP", 0, True)],
+)
+def test_only_the_start_of_a_large_image_is_decoded_if_that_holds_its_size(
+    monkeypatch, format, comment_bytes, whole
+):
+    content = io.BytesIO()
+    noise = Image.frombytes("L", (800, 800), random.Random(0).randbytes(800 * 800))
+    noise.save(content, format, comment=b"x" * comment_bytes)
+    image = base64.b64encode(content.getvalue()).decode()
+    monkeypatch.setattr(request_checks, "MAX_PIXELS", 800 * 800 - 1)
+    monkeypatch.setattr(base64, "b64decode", decode := Mock(wraps=base64.b64decode))
+    with pytest.raises(Unsupported):
+        check_media({"type": "image", "data": image})
+    assert (max(len(call.args[0]) for call in decode.call_args_list) >= len(image)) is whole

@@ -30,7 +30,7 @@ def site(tmp_path_factory):
 
 
 def engines(host):
-    return [command for command in host.commands() if "llama_server.launcher" in command]
+    return [command for command in host.commands() if "llama_cpp.launcher" in command]
 
 
 def test_a_model_on_a_worker_answers_the_openai_client(site):

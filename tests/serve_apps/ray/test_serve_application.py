@@ -182,7 +182,7 @@ def test_serve_status_shows_the_resident_models(cluster):
 
 
 def test_deploying_again_applies_a_changed_file_and_refuses_a_bad_one(cluster):
-    def listed():
+    def model_names():
         return {model["name"] for model in cluster.head.client.status()["models"]}
 
     cluster.head.chat("tiny")
@@ -191,11 +191,11 @@ def test_deploying_again_applies_a_changed_file_and_refuses_a_bad_one(cluster):
     cluster.write({**cluster.catalogue, "models": {"tiny": {"source": "missing.gguf"}}})
     deploy(cluster)
     eventually(lambda: any("refused" in line for line in listed(cluster)), 60)
-    assert listed() == set(models)
+    assert model_names() == set(models)
 
     cluster.write({**cluster.catalogue, "models": {**models, "fresh": models["tiny"]}})
     deploy(cluster)
-    eventually(lambda: "fresh" in listed(), 60)
+    eventually(lambda: "fresh" in model_names(), 60)
     assert [instance["pid"] for instance in cluster.head.instances("tiny")] == [pid]
 
 

@@ -6,7 +6,6 @@ This is the Python API, described in docs/reference/python-api.md. Tables and pl
 
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
 def _exports() -> dict[str, str]:
     """Each public name's module, read from the imports above so that names are listed once."""
     import ast
+    from pathlib import Path
 
     nodes = ast.walk(ast.parse(Path(__file__).read_bytes()))
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]

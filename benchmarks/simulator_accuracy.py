@@ -30,7 +30,7 @@ from placement.hardware.file import Hardware
 from placement.simulator.cluster.world import World
 from placement.simulator.experiment import setting_of
 from placement.simulator.requests import Arrival, SimulatedRequest
-from serve_apps.engines import discover
+from serve_apps.engines.registry import discover
 
 POLICIES = {"Roost": {}, "Roost, no parking": {"parking": False}}
 FIGURES = {"mean_s": "First token", "whole_mean_s": "Whole answer"}

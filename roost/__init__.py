@@ -4,7 +4,6 @@ This is the Python API, described in docs/reference/python-api.md. Tables and pl
 `notebooks`.
 """
 
-from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -33,25 +32,29 @@ if TYPE_CHECKING:
     from roost.api.snapshots import Snapshot as Snapshot
 
 
-@cache
-def _exports() -> dict[str, str]:
-    """Each public name's module, read from the imports above so that names are listed once."""
-    import ast
-    from pathlib import Path
-
-    nodes = ast.walk(ast.parse(Path(__file__).read_bytes()))
-    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
-    return {name.asname: str(i.module) for i in imports for name in i.names if name.asname}
+_EXPORTS = {
+    "fit.cards": ("NAMED_GPUS",),
+    "placement.errors": ("RoostError",),
+    "placement.hardware.named_models": ("NAMED_MODELS",),
+    "placement.simulator": ("POLICIES", "Traits", "workloads"),
+    "roost.api.estimates": ("Estimate", "estimate"),
+    "roost.api.live": ("Cluster", "start"),
+    "roost.api.measured": ("measured_speeds", "measured_traits"),
+    "roost.api.plans": ("Plan", "Refusal", "plan"),
+    "roost.api.simulations": ("Simulation", "compare", "read_trace", "simulate"),
+    "roost.api.sizing": ("Sizing", "size"),
+    "roost.api.snapshots": ("Snapshot",),
+}
+__all__ = [name for names in _EXPORTS.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
     """Imports a name on first use, because every command would otherwise pay for all of them."""
-    if name == "__all__":
-        return __dir__()
-    if name in _exports():
-        return getattr(import_module(_exports()[name]), name)
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(module), name)
     raise AttributeError(f"module 'roost' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return list(_exports())
+    return __all__

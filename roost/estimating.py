@@ -21,8 +21,8 @@ from placement.config.catalogue import Catalogue, ModelSpec
 from placement.config.yaml_file import problem_of
 from placement.errors import InputError
 from placement.hardware.named_models import hypothetical_inspection
-from placement.models.store.records import Inspection
-from serve_apps.engines import config_reader
+from placement.models.records import Inspection
+from serve_apps.engines.registry import config_reader
 
 _SPEC_KEYS = (
     *("source", "context", "slots", "kv_type", "flash_attn", "ubatch", "repack", "prompt_cache"),

@@ -15,7 +15,7 @@ from placement.errors import InputError
 from placement.hardware.file import Hardware
 from placement.hardware.hypothetical import hypothetical_policy, hypothetical_snapshot
 from placement.hardware.named_models import hypothetical_inspection
-from serve_apps.engines import config_reader
+from serve_apps.engines.registry import config_reader
 
 Given = Mapping[str, Any] | Path | str
 """A file, or what it would hold."""
@@ -59,7 +59,7 @@ def _label(given: Given, otherwise: str) -> str:
 
 def this_machine(catalogue: Catalogue) -> Snapshot:
     from placement.probes import Prober
-    from serve_apps.engines import discover
+    from serve_apps.engines.registry import discover
 
     sample = Prober(ram_limit_bytes=None).sample({})
     node = NodeView(

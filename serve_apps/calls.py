@@ -93,11 +93,11 @@ def form_boundary(body: bytes) -> str:
     raise ApiError("invalid_request", "The body is neither a form nor JSON.")
 
 
-class Missed(Exception):
+class RouteMissed(Exception):
     """The instance did not admit the request, so it is safe to send it along another route."""
 
 
-class Broken(ApiError):
+class RetryableError(ApiError):
     """The engine failed during the request. It may be retried until the client has had a byte."""
 
 

@@ -11,8 +11,8 @@ import msgspec
 
 from placement.config.yaml_file import suggest
 from placement.controller import ray_store
+from placement.controller.messages import DrainState
 from placement.errors import InputError
-from placement.protocol.messages import DrainState
 from placement.protocol.pickling import PROTOCOL
 from placement.protocol.status import LostNode
 from placement.scheduler.events import Drain

@@ -19,17 +19,18 @@ import ray
 from fit.snapshot import Snapshot
 from placement.config.catalogue import Catalogue
 from placement.config.catalogue.loading import changes
+from placement.controller import messages
 from placement.controller.absent_nodes import Drains, LostNodes
 from placement.controller.catalogues import AppliedCatalogue, CurrentCatalogue
 from placement.controller.connections import Console, NodeConnection, NodeConnections
 from placement.controller.history import History
 from placement.controller.key_service import KeyList, KeyService
+from placement.controller.messages import POLL_S, Address, ToController, ToNode, VersionedCatalogue
 from placement.controller.queries import Queries
 from placement.controller.ray_store import save_controller_process
 from placement.errors import InputError, RoostError
-from placement.models.store.records import Inspection
-from placement.protocol import messages, orders
-from placement.protocol.messages import POLL_S, Address, ToController, ToNode, VersionedCatalogue
+from placement.models.records import Inspection
+from placement.protocol import orders
 from placement.protocol.pickling import pickle_by_name
 from placement.protocol.questions import Answer, Subject
 from placement.protocol.reports import AT_REST, COMING, LOADING, NodeReport, Phase

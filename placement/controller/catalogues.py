@@ -13,8 +13,8 @@ from placement.config.catalogue import Catalogue
 from placement.config.yaml_file import load_record
 from placement.controller import ray_store
 from placement.controller.connections import NodeConnections
+from placement.controller.messages import VersionedCatalogue
 from placement.errors import InputError
-from placement.protocol.messages import VersionedCatalogue
 from placement.protocol.questions import ReadModels
 from placement.scheduler import model_checks
 from placement.scheduler.state import SchedulerState

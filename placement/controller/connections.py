@@ -15,7 +15,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from placement.protocol.messages import POLL_S, Address, DrainState, Peer, ToNode
+from placement.controller.messages import POLL_S, Address, DrainState, Peer, ToNode
 from placement.protocol.questions import Answer, Question, Subject
 from placement.storage.log_file import LogFile
 

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from placement.controller.messages import POLL_S
 from placement.errors import InputError, RoostError
-from placement.protocol.messages import POLL_S
 from placement.storage.named_keys import KeyStore, KeyUse, add_up
 
 GATEWAYS_WAIT_S = 5.0

@@ -12,7 +12,7 @@ import msgspec
 import psutil
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
-from placement.protocol.messages import VersionedCatalogue
+from placement.controller.messages import VersionedCatalogue
 
 CATALOGUE = b"roost-catalogue"
 DRAINS = b"roost-drains"

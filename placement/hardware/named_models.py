@@ -13,9 +13,9 @@ from placement.config.yaml_file import suggest
 from placement.errors import ModelError
 from placement.headers import read_safetensors, shape_as_gguf
 from placement.headers.config_tensors import WEIGHT_TYPES
+from placement.models.records import ConfigReader, Inspection
 from placement.models.store.inspection import as_launched, inspect
 from placement.models.store.lora import LoraParts
-from placement.models.store.records import ConfigReader, Inspection
 from placement.models.store.sources import UnusableError, locate
 
 PREFIX = "named:"

@@ -1,1 +1,1 @@
-"""Model files: the store, the converter to GGUF, and stand-in models for testing a machine."""
+"""Model files: the store that finds and fetches them, and the converter to GGUF."""

@@ -9,8 +9,8 @@ from typing import Any
 from fit.units import MiB
 from placement.probes import devices
 from placement.probes.devices import NvidiaDevice
-from placement.probes.family import group_of
 from placement.probes.kernel import read
+from placement.probes.processes import group_of
 
 _EMPTY_BYTES = 64 * MiB
 """Less than any CUDA context takes."""

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fit.snapshot import RAM, Pool
-from placement.probes.cgroup import Cgroup
-from placement.probes.family import Family, group_of, resident_bytes
 from placement.probes.gpus import GpuReading, Gpus
-from placement.probes.host import ram_pool, usable_cores
+from placement.probes.host import Cgroup, ram_pool, usable_cores
+from placement.probes.processes import ProcessTree, group_of, resident_bytes
 from placement.probes.sample import Sample
 
 
@@ -25,7 +24,7 @@ class Prober:
         self._cgroup = Cgroup(root)
         self._cores = usable_cores(root, self._cgroup)
         self._gpus = Gpus(root)
-        self._trees: dict[str, Family] = {}
+        self._trees: dict[str, ProcessTree] = {}
 
     def sample(self, groups: Mapping[str, int]) -> Sample:
         """Reads the node's memory. `groups` maps each instance to its process group's leader.
@@ -65,9 +64,9 @@ class Prober:
             ),
         )
 
-    def _tree(self, name: str, leader: int) -> Family:
+    def _tree(self, name: str, leader: int) -> ProcessTree:
         known = self._trees.get(name)
-        return known if known and known.leader == leader else Family(leader)
+        return known if known and known.leader == leader else ProcessTree(leader)
 
 
 def _gpu_bytes(readings: list[GpuReading], leader: int, pids: list[int]) -> dict[str, int]:

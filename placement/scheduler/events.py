@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from placement.config.catalogue import Catalogue
-from placement.models.store.records import Inspection
+from placement.models.records import Inspection
 from placement.protocol.reports import NodeReport
 
 WaiterId = tuple[str, int]

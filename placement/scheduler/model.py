@@ -8,7 +8,7 @@ from math import exp, inf
 
 from fit.launch import Launch, Measured
 from placement.config.catalogue import ModelSpec
-from placement.models.store.records import Inspection
+from placement.models.records import Inspection
 from placement.protocol.reports import COMING, GOING, InstanceReport, Phase
 from placement.scheduler.commands import Denial, Route
 from placement.scheduler.events import WaiterId

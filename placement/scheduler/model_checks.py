@@ -10,7 +10,7 @@ from heapq import nsmallest
 from fit import FitRequest, Refusal, Snapshot, describe, plan_fit
 from fit.room import room_bytes
 from placement.config.catalogue import Catalogue
-from placement.models.store.records import Inspection
+from placement.models.records import Inspection
 from placement.scheduler.ledger import NOTABLE_BYTES
 from placement.scheduler.model import ModelState, NodeReadings, revision_of
 from placement.scheduler.plan_search import describe_missing_labels, fit_request, plan_on

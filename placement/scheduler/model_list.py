@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fit.planner.sizing import context_band
 from fit.snapshot import RAM
-from placement.models.store.records import ModelCard
+from placement.models.records import ModelCard
 from placement.protocol.reports import Phase
 from placement.scheduler.model import ModelState
 from placement.scheduler.model_checks import problem_of

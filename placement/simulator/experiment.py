@@ -14,7 +14,7 @@ from placement.errors import InputError, ModelError
 from placement.hardware.file import STATE_SPEED, Hardware
 from placement.hardware.hypothetical import hypothetical_snapshot
 from placement.hardware.named_models import hypothetical_inspection
-from placement.models.store.records import Inspection
+from placement.models.records import Inspection
 from placement.simulator.baselines import POLICIES
 from placement.simulator.cluster.world import World
 from placement.simulator.requests import Arrival

@@ -8,7 +8,7 @@ from fit.plan import Placement
 from fit.snapshot import NodeView
 from fit.units import GiB
 from placement.config.catalogue import Catalogue
-from placement.models.store.records import Inspection
+from placement.models.records import Inspection
 from placement.protocol.failures import Failure
 from placement.scheduler.tuning import Tuning
 

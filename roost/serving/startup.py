@@ -20,7 +20,7 @@ from roost.doctor.engines import start_notices
 from roost.serving.cluster_options import ClusterOptions
 from roost.serving.listener import Listener
 from roost.serving.supervision import Supervisor, say
-from serve_apps.engines import config_reader
+from serve_apps.engines.registry import config_reader
 from serve_apps.ray.embedded import QUIET_ENVIRONMENT, embedded_ray
 from serve_apps.settings import NodeSettings, RunSettings, StartedFrom
 

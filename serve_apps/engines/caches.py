@@ -14,8 +14,7 @@ from typing import Literal
 import msgspec
 
 from fit.snapshot import Speeds
-from placement.probes.cgroup import Cgroup
-from placement.probes.host import usable_cores
+from placement.probes.host import Cgroup, usable_cores
 from placement.storage.files import replace_file
 from placement.storage.home import roost_home
 from serve_apps.engines.process.environment import run_captured

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from placement.config.catalogue import EngineSettings
 from placement.errors import InputError, RoostError
-from placement.probes.cgroup import Cgroup
-from placement.probes.host import usable_cores
+from placement.probes.host import Cgroup, usable_cores
 from placement.protocol.failures import Cause
 from serve_apps.engines.adapter import HostContext
 from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess, PartOrder

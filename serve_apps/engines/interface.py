@@ -10,7 +10,7 @@ from typing import Any
 from fit.plan import Part, Placement
 from placement.config.catalogue import ModelSpec
 from placement.errors import RoostError
-from placement.models.store.records import ModelFiles
+from placement.models.records import ModelFiles
 from placement.protocol.failures import Cause, Failure
 
 Scales = tuple[float, ...]

@@ -6,7 +6,7 @@ from fit.launch import Engine
 from fit.snapshot import Capabilities
 from placement.config.catalogue import EngineSettings, ModelSpec
 from placement.errors import RoostError
-from placement.models.store.records import ConfigReader
+from placement.models.records import ConfigReader
 from serve_apps.engines.adapter import Adapter
 from serve_apps.engines.command.adapter import CommandAdapter
 from serve_apps.engines.command_lines import CommandReader

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from placement.protocol.retries import ENGINE_RETRIES, pause_s
 from placement.scheduler.commands import Route
-from serve_apps.calls import ApiError, Broken, Call, Missed, Reply, Runners, read_head
+from serve_apps.calls import ApiError, Call, Reply, RetryableError, RouteMissed, Runners, read_head
 from serve_apps.gateway.routing import Router
 
 ANSWER_TOKENS = 2048
@@ -96,11 +96,11 @@ class Dispatcher:
                 route = await self._with_room_to_answer(attempts, route)
             try:
                 return await self._try(route, call, attempts.cold)
-            except (Missed, Broken) as error:
+            except (RouteMissed, RetryableError) as error:
                 self._router.drop(call.model, route)
                 attempts.missed = route.instance
                 attempts.misses += 1
-                if isinstance(error, Broken):
+                if isinstance(error, RetryableError):
                     attempts.failures, attempts.began = attempts.failures + 1, time.monotonic()
                     if attempts.failures > ENGINE_RETRIES:
                         raise

@@ -16,7 +16,7 @@ from placement.config.catalogue.schema import MEDIA_TASKS
 from placement.scheduler.commands import Route
 from serve_apps.apis import APIS, COUNT_TOKENS, MESSAGES
 from serve_apps.calls import ApiError, Call, Waits
-from serve_apps.engines.lora import VARIANT
+from serve_apps.engines.request_checks import VARIANT
 from serve_apps.gateway.access import REQUEST_INFO
 from serve_apps.gateway.batches import answer_in_batches, is_batched
 from serve_apps.gateway.dialects.anthropic import plain_blocks

@@ -8,7 +8,7 @@ from placement.config.catalogue import Catalogue
 from placement.config.catalogue.profiles import validator_of
 from serve_apps.apis import CHAT
 from serve_apps.calls import ApiError, Call
-from serve_apps.engines.lora import VARIANT
+from serve_apps.engines.request_checks import VARIANT
 from serve_apps.gateway.errors import invalid
 
 LEAST_PIN_DIGITS = 12

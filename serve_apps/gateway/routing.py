@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from placement.config.catalogue import Catalogue
-from placement.protocol.messages import Loading, ResendRoutes, ToController
+from placement.controller.messages import Loading, ResendRoutes, ToController
 from placement.scheduler.commands import Deny, Grant, PublishRoutes, Route
 from placement.scheduler.events import KeepAliveAsked, WaiterArrived, WaiterLeft
 from serve_apps.calls import ApiError, Call, Waits

@@ -9,9 +9,9 @@ from urllib.parse import quote
 
 import aiohttp
 
-from placement.protocol.messages import Address, Peer
+from placement.controller.messages import Address, Peer
 from placement.scheduler.commands import Route
-from serve_apps.calls import Broken, Call, Missed, Reply, Runners, Waits
+from serve_apps.calls import Call, Reply, RetryableError, RouteMissed, Runners, Waits
 from serve_apps.peers import wire
 
 CONNECT_S = 3.0
@@ -71,7 +71,7 @@ class PeerClient:
         if route.node == self._node:
             return await self._local.open(route, call)
         if (address := self._addresses.get(route.node)) is None:
-            raise Missed
+            raise RouteMissed
         host, port = address
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}{call.path}"
         headers = {
@@ -129,13 +129,13 @@ class PeerRequest:
             self._response = response = self._posting.result()
             # Another status means that the port is no longer that runner's.
             if response.status != 200:
-                raise Missed
+                raise RouteMissed
             waits.queued_s += float(response.headers.get(wire.QUEUED, 0))
             if wire.LOAD not in response.headers:
                 fault = await response.read()
-                raise wire.decode_fault(fault) if fault.startswith(wire.FAULT) else Missed()
+                raise wire.decode_fault(fault) if fault.startswith(wire.FAULT) else RouteMissed()
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise Missed from error
+            raise RouteMissed from error
         except (aiohttp.ClientError, OSError) as error:
             raise self._lost() from error
         self.content_type = response.headers.get("Content-Type", "")
@@ -173,9 +173,9 @@ class PeerRequest:
         failed = self._posting.cancelled() or self._posting.exception()
         return None if failed else self._posting.result()
 
-    def _lost(self) -> Broken:
+    def _lost(self) -> RetryableError:
         message = f"{self._model}: its node, {self.node}, was lost"
-        return Broken("node_lost", message, {"node": self.node}, retry_after_s=1.0)
+        return RetryableError("node_lost", message, {"node": self.node}, retry_after_s=1.0)
 
 
 def _keep_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -11,7 +11,7 @@ from aiohttp import web
 from placement.config.catalogue import Catalogue
 from placement.scheduler.commands import Route
 from serve_apps.apis import APIS
-from serve_apps.calls import ApiError, Call, Missed, Reply, Runners, Waits, read_head
+from serve_apps.calls import ApiError, Call, Reply, RouteMissed, Runners, Waits, read_head
 from serve_apps.gateway.errors import internal_error
 from serve_apps.gateway.requests.bodies import MAX_BODY_BYTES, Bodies, decode_request
 from serve_apps.gateway.requests.lengths import refuse_too_long
@@ -62,7 +62,7 @@ class PeerServer:
         try:
             async with self._bodies.read(request, key) as body:
                 if (route := self._route_to(instance)) is None:
-                    raise Missed
+                    raise RouteMissed
                 model = unquote(request.headers[wire.MODEL])
                 call = Call(
                     request.path, model, body, decode_request(request.path, body), key, waits
@@ -75,7 +75,7 @@ class PeerServer:
                     return await self._answer(request, instance, reply, waits)
                 finally:
                     reply.close()
-        except (Missed, ApiError) as error:
+        except (RouteMissed, ApiError) as error:
             return web.Response(body=wire.encode_fault(error), headers=_queued_header(waits))
         except Exception as error:
             return web.Response(body=wire.encode_fault(internal_error(error)))

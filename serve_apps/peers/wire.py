@@ -9,7 +9,7 @@ import socket
 
 import msgspec
 
-from serve_apps.calls import ApiError, Broken, Missed
+from serve_apps.calls import ApiError, RetryableError, RouteMissed
 
 INSTANCE = "x-roost-instance"
 MODEL = "x-roost-model"
@@ -26,18 +26,18 @@ SILENCE_S = 8
 """How long a machine may leave packets unanswered before its connections are given up."""
 
 
-def encode_fault(error: Missed | ApiError) -> bytes:
-    if isinstance(error, Missed):
+def encode_fault(error: RouteMissed | ApiError) -> bytes:
+    if isinstance(error, RouteMissed):
         return FAULT + b"null"
     fields = (error.code, error.message, error.details, error.retry_after_s)
-    return FAULT + msgspec.json.encode((isinstance(error, Broken), *fields))
+    return FAULT + msgspec.json.encode((isinstance(error, RetryableError), *fields))
 
 
-def decode_fault(message: bytes) -> Missed | ApiError:
+def decode_fault(message: bytes) -> RouteMissed | ApiError:
     if (fault := msgspec.json.decode(message.removeprefix(FAULT))) is None:
-        return Missed()
+        return RouteMissed()
     broken, *fields = fault
-    return (Broken if broken else ApiError)(*fields)
+    return (RetryableError if broken else ApiError)(*fields)
 
 
 def keep_alive(connection: socket.socket) -> None:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from ray.exceptions import RayError, RayTaskError
 
-from placement.protocol.messages import POLL_S, Address, ToController, ToNode, VersionedCatalogue
+from placement.controller.messages import POLL_S, Address, ToController, ToNode, VersionedCatalogue
 from placement.scheduler.events import NodeReported
 from serve_apps.tasks import Tasks
 

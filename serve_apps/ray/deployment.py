@@ -20,7 +20,7 @@ from aiohttp import web
 from ray import serve
 
 from placement.config.catalogue import Catalogue
-from placement.protocol.messages import (
+from placement.controller.messages import (
     Address,
     ConsoleLine,
     DrainState,

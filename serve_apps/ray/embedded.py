@@ -57,6 +57,8 @@ ONE_MACHINE_ENVIRONMENT = {
 }
 AGENTS = ("agent.py", "agent/main.py", "DashboardAgent", "RuntimeEnvAgent")
 """The commands of Ray's two agents, and the process titles that they take later."""
+UNUSED_MONITORS = ("/monitor.py", "/log_monitor.py")
+"""Ray's autoscaler and log forwarder. `ray.init` always starts them, and nothing here uses them."""
 WORKERS = 3
 """Ray prestarts a worker for each CPU. These become Serve's controller, Roost's and the runner."""
 KEPT_SESSIONS = 5
@@ -113,10 +115,14 @@ def embedded_ray() -> Iterator[EmbeddedRay]:
                     _node_ip_address="127.0.0.1",
                     _temp_dir=str(symlink),
                 )
-            # Ray's agents would outlive a killed head by a minute, trying to report its death.
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
-                    if any(part.strip().endswith(AGENTS) for part in process.cmdline()[:3]):
+                    command = [part.strip() for part in process.cmdline()[:3]]
+                    if any(part.endswith(UNUSED_MONITORS) for part in command):
+                        process.kill()
+                        process.wait()
+                    elif any(part.endswith(AGENTS) for part in command):
+                        # It would outlive a killed head by a minute, trying to report that death.
                         guard.watch(process.pid)
             yield EmbeddedRay(RayProcesses(f"--raylet-name={symlink}/"), sessions, symlink)
         finally:

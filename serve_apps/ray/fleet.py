@@ -13,8 +13,8 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.serve.schema import ApplicationStatusOverview
 
 from placement.controller.actor import Controller
+from placement.controller.messages import POLL_S
 from placement.errors import InputError
-from placement.protocol.messages import POLL_S
 from placement.storage.home import roost_home, roost_state
 from serve_apps.ray.deployment import node_application
 from serve_apps.ray.node_registry import HEAD, NodeRegistry, RayNode

@@ -10,8 +10,8 @@ import ray
 from ray.exceptions import RayError
 
 import serve_apps
+from placement.controller.messages import ToController
 from placement.controller.ray_store import controller_process
-from placement.protocol.messages import ToController
 from placement.scheduler.events import NodeDescribed
 from serve_apps.ray.internals import free_gpus, kill_replicas
 from serve_apps.ray.node_registry import HEAD, RayNode

@@ -10,11 +10,10 @@ import aiohttp
 import psutil
 
 from placement.config.catalogue.source import parse_source
-from placement.probes.family import Family
+from placement.probes.processes import ProcessTree
 from placement.protocol.reports import Pause
 from serve_apps.addresses import LOOPBACK
-from serve_apps.engines import EngineProcess
-from serve_apps.engines.interface import EngineOrder
+from serve_apps.engines.interface import EngineOrder, EngineProcess
 
 KEEP_ALIVE_S = 2.0
 """Under the 5 s after which the engines close an idle connection."""
@@ -100,7 +99,7 @@ class EngineHandle:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
         )
-        self._family = Family(process.pid)
+        self._family = ProcessTree(process.pid)
         self._running_at = time.monotonic()
 
     def frozen_s(self, busy: bool) -> float:

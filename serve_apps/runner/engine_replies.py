@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from serve_apps.calls import ApiError, Broken
+from serve_apps.calls import ApiError, RetryableError
 
 _ENDS = (b"\n\n", b"\r\n\r\n")
 # Generated text cannot match these two: it is inside JSON strings, which hold no line break.
@@ -84,7 +84,7 @@ def engine_error(path: str, status: int | None, body: bytes) -> ApiError:
         return ApiError("unsupported", message, details)
     if status < 500 or _MALFORMED.search(message):
         return ApiError("invalid_request", message, details)
-    return (Broken if _POOL_FULL in message else ApiError)("engine_error", message, details)
+    return (RetryableError if _POOL_FULL in message else ApiError)("engine_error", message, details)
 
 
 def _innermost(body: bytes) -> dict[str, Any]:

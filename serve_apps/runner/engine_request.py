@@ -8,7 +8,7 @@ from functools import partial
 
 import aiohttp
 
-from serve_apps.calls import ApiError, Broken, Call, Missed
+from serve_apps.calls import ApiError, Call, RetryableError, RouteMissed
 from serve_apps.runner.continuation import Continuation
 from serve_apps.runner.engine_handle import EngineHandle
 from serve_apps.runner.engine_replies import EventStream, ResponsesFixup, engine_error
@@ -158,7 +158,7 @@ class EngineRequest:
         """Send again. The client may have part of the answer, so a miss is now a failure."""
         try:
             await self.start()
-        except Missed as error:
+        except RouteMissed as error:
             raise await self._failure() from error
 
     async def _post(self) -> None:
@@ -182,7 +182,7 @@ class EngineRequest:
             self.in_engine = False
             if error.errno == errno.ENOENT:  # A cleaner of /tmp took its socket.
                 self.handle.process.kill()
-            raise Missed from error
+            raise RouteMissed from error
         except (aiohttp.ClientError, TimeoutError) as error:
             raise await self._failure() from error
         self.content_type = response.headers.get("Content-Type", "application/octet-stream")
@@ -207,7 +207,7 @@ class EngineRequest:
         """Whether to send the request again: `error` came from a set-aside or a full KV pool."""
         if self._interrupted or self._abort_error:
             return not self._abort_error
-        pool_full = isinstance(error, Broken) and error.code == "engine_error"
+        pool_full = isinstance(error, RetryableError) and error.code == "engine_error"
         if not (pool_full and self._overflowed and self._overflows < MOST_OVERFLOWS):
             return False
         self._overflows += 1
@@ -265,13 +265,15 @@ class EngineRequest:
         if self._abort_error:
             return self._abort_error
         if self._interrupted:
-            return Broken("engine_failed", f"{self.call.model}: the request was set aside")
+            return RetryableError("engine_failed", f"{self.call.model}: the request was set aside")
         if self.handle.files.overwritten():
-            return Broken("engine_failed", f"{self.call.model}: its file was overwritten in use")
+            return RetryableError(
+                "engine_failed", f"{self.call.model}: its file was overwritten in use"
+            )
         try:
             async with asyncio.timeout(DIAGNOSIS_S):
                 failure = await self.handle.process.exited()
             message = f"{failure.message} {failure.advice}".strip()
         except TimeoutError:
             message = "its engine ended the answer early"
-        return self._abort_error or Broken("engine_failed", f"{self.call.model}: {message}")
+        return self._abort_error or RetryableError("engine_failed", f"{self.call.model}: {message}")

@@ -13,16 +13,15 @@ from fit.plan import Placement
 from placement.config.catalogue import Catalogue, ModelSpec
 from placement.errors import ModelError, RoostError
 from placement.models import store
-from placement.models.store.records import ConfigReader, Inspection, ModelFiles
-from placement.models.store.vocabulary import read_card
+from placement.models.records import ConfigReader, Inspection, ModelFiles
+from placement.models.store.metadata import read_card
 from placement.protocol.orders import Start
 from placement.protocol.questions import ReadModels
 from placement.scheduler.events import ModelInspected
 from placement.scheduler.inspection import SURVEYED_MODELS
 from placement.scheduler.model import revision_of
-from serve_apps.engines import check_settings, config_reader
 from serve_apps.engines.interface import EngineOrder, PartOrder, Wiring
-from serve_apps.engines.registry import verify_binary
+from serve_apps.engines.registry import check_settings, config_reader, verify_binary
 from serve_apps.runner.engine_handle import FileWatch
 from serve_apps.runner.split_network import needs_files
 

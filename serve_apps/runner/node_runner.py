@@ -12,6 +12,7 @@ from fit.launch import Engine
 from fit.plan import Placement
 from fit.snapshot import Capabilities
 from placement.config.catalogue import Catalogue
+from placement.controller.messages import ToController
 from placement.errors import ModelError, RoostError
 from placement.node import commands as do
 from placement.node import events as on
@@ -19,14 +20,15 @@ from placement.node.machine import Node
 from placement.probes import Prober, Sample
 from placement.protocol import orders
 from placement.protocol.failures import Cause, Failure
-from placement.protocol.messages import ToController
 from placement.protocol.questions import Answer, Question, ReadLogs, ReadModels
 from placement.scheduler.commands import Route
 from placement.scheduler.events import NodeReported
 from serve_apps.calls import Call, Reply
-from serve_apps.engines import EngineFailed, EngineHost, EngineOrder, EngineProcess, discover
+from serve_apps.engines.host import EngineHost
+from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess
 from serve_apps.engines.process.log import read_logs
 from serve_apps.engines.process.page_cache import read_ahead
+from serve_apps.engines.registry import discover
 from serve_apps.runner.engine_handle import EngineHandle
 from serve_apps.runner.model_library import ModelLibrary, preview
 from serve_apps.runner.request_tracker import RequestTracker

@@ -13,9 +13,8 @@ from placement.node import events as on
 from placement.node.machine import Node
 from placement.protocol.failures import Cause, Failure
 from placement.scheduler.commands import Route
-from serve_apps.calls import ApiError, Broken, Call, Missed, Reply
-from serve_apps.engines import Unsupported
-from serve_apps.engines.interface import Outdated, Progress
+from serve_apps.calls import ApiError, Call, Reply, RetryableError, RouteMissed
+from serve_apps.engines.interface import Outdated, Progress, Unsupported
 from serve_apps.runner.admission import SequentialReply, pool_needs
 from serve_apps.runner.engine_handle import EngineHandle
 from serve_apps.runner.engine_request import EngineRequest
@@ -45,15 +44,15 @@ class RequestTracker:
     async def open(self, route: Route, call: Call) -> Reply:
         instance, launch = route.instance, route.placement.launch
         if (handle := self._handles.get(instance)) is None:
-            raise Missed
+            raise RouteMissed
         self._check_files(instance, handle)
         try:
             adapted = handle.process.adapt(call.path, call.request)
         except Outdated:
-            raise Missed from None
+            raise RouteMissed from None
         except Unsupported as error:
             if handle.files.changed():  # The next instance may have what this one lacks.
-                raise Missed from None
+                raise RouteMissed from None
             raise ApiError("unsupported", str(error)) from None
         body = call.body if adapted is None else msgspec.json.encode(adapted)
         request, number = adapted or call.request, next(self._numbers)
@@ -95,11 +94,11 @@ class RequestTracker:
             case do.Admit():
                 tracked.end_wait(None)
             case do.Redirect():
-                tracked.end_wait(Missed())
+                tracked.end_wait(RouteMissed())
             case do.Refuse():
                 tracked.end_wait(ApiError(command.code, command.message, retry_after_s=1.0))
             case do.Abort():
-                tracked.abort(Broken(command.code, command.message))
+                tracked.abort(RetryableError(command.code, command.message))
             case do.SetAside() if tracked.set_aside():
                 self._await_drop(command.instance, command.request, tracked.handle)
             case do.CountPrompt():

@@ -8,8 +8,8 @@ from fit.engines import DESCRIPTIONS
 from fit.launch import Engine
 from fit.plan import Placement
 from fit.snapshot import Capabilities
+from placement.controller.messages import Address
 from placement.errors import RoostError
-from placement.protocol.messages import Address
 from serve_apps.engines.interface import Wiring
 
 

@@ -20,9 +20,9 @@ from fit.room import room_bytes
 from fit.shape import ModelShape
 from fit.snapshot import RAM, Pool
 from placement.config.catalogue import ModelSpec
+from placement.hardware import standins
 from placement.headers import read_gguf
-from placement.models import standins
-from placement.models.store.records import ModelFiles
+from placement.models.records import ModelFiles
 from placement.probes import Prober
 from serve_apps.engines.host import EngineHost
 from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess
@@ -69,7 +69,7 @@ class Bench:
         self._folder = folder
         self._random = random.Random(0)
 
-    def model(self, name: str, shape: standins.Shape, *, fill: bool) -> BenchModel:
+    def model(self, name: str, shape: standins.StandinSpec, *, fill: bool) -> BenchModel:
         path = self._folder / f"{name}.gguf"
         if not path.exists():
             standins.write(shape, path, fill)

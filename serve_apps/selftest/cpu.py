@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fit.engines import DESCRIPTIONS
 from fit.snapshot import CpuSpeed, Speeds
-from placement.models.standins import SHAPES
+from placement.hardware.standins import SHAPES
 from serve_apps.selftest.bench import Bench, BenchModel
 from serve_apps.selftest.report import Trial
 

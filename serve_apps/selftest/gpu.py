@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fit.engines import DESCRIPTIONS
 from fit.gpu_pace import GPU_STEP_S
 from fit.snapshot import GpuSpeed, Pool, Speeds
-from placement.models.standins import SHAPES
+from placement.hardware.standins import SHAPES
 from serve_apps.selftest.bench import Bench, BenchModel
 from serve_apps.selftest.report import Trial
 

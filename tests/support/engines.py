@@ -11,8 +11,9 @@ import psutil
 from fit.launch import Launch
 from fit.plan import Part, Placement
 from placement.config.catalogue import ModelSpec
-from placement.models.store.records import ModelFiles
-from serve_apps.engines import EngineHost, EngineOrder
+from placement.models.records import ModelFiles
+from serve_apps.engines.host import EngineHost
+from serve_apps.engines.interface import EngineOrder
 from tests.support.standins import shape_of
 
 CHAT = "/v1/chat/completions"

@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 
 from fit.units import KiB
-from serve_apps.engines import EngineOrder
+from serve_apps.engines.interface import EngineOrder
 from tests.support.engines import CHAT, chat, load, post, running_host
 
 _PIXEL = "data:image/x-portable-pixmap;base64," + b64encode(b"P6 2 2 255 " + bytes(12)).decode()

@@ -1,4 +1,4 @@
-"""The stand-in models of `placement.models.standins`, with a projector and their shapes as read.
+"""The stand-in models of `placement.hardware.standins`, with a projector and their shapes as read.
 
 python -m tests.support.standins qwen3-30b-a3b out.gguf [--fill] [--layers N]
 """
@@ -13,10 +13,10 @@ import numpy as np
 from gguf import GGUFWriter
 
 from fit.shape import ModelShape
+from placement.hardware.standins import SHAPES, WINDOW, StandinSpec, write
 from placement.headers import read_gguf
-from placement.models.standins import SHAPES, WINDOW, Shape, write
 
-__all__ = ["PUBLIC", "SHAPES", "WINDOW", "Shape", "write", "write_standin"]
+__all__ = ["PUBLIC", "SHAPES", "WINDOW", "StandinSpec", "write", "write_standin"]
 
 PUBLIC = tuple(name for name in SHAPES if name != "tiny")
 

@@ -31,13 +31,13 @@ _ENCODING_BY_BOM = {
 
 
 @contextmanager
-def editing(path: Path, create: bool = False) -> Iterator["Draft"]:
+def editing(path: Path, create: bool = False) -> Iterator["CatalogueEdit"]:
     """Opens the file for editing under a lock, so that no command undoes another's change."""
     with exclusively(roost_home() / "editing.lock"):
-        yield Draft(path, create)
+        yield CatalogueEdit(path, create)
 
 
-class Draft:
+class CatalogueEdit:
     """A models.yaml with changes that are not saved yet. Its methods raise `InputError`."""
 
     def __init__(self, path: Path, create: bool) -> None:

@@ -10,6 +10,7 @@ from fit.launch import Engine
 from fit.shape import ModelShape
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
+from placement.models.records import ConfigReader, ModelFiles
 from placement.models.store.disk import (
     combined_digest,
     describe_mismatch,
@@ -19,8 +20,7 @@ from placement.models.store.disk import (
 )
 from placement.models.store.hub_cache import HubFile
 from placement.models.store.inspection import Parts, inspect_declared
-from placement.models.store.records import ConfigReader, ModelFiles
-from placement.models.store.sources import Located, SourceFile, concerning, locate_declared
+from placement.models.store.sources import Located, SourceFile, errors_naming, locate_declared
 from placement.storage.files import exclusively
 
 
@@ -36,12 +36,12 @@ def fetch(spec: ModelSpec, engine: Engine, reader: ConfigReader | None = None) -
                 f"{part.source}: holds a config.json and no safetensors or GGUF weights, "
                 "so it can be planned but not served"
             )
-    with concerning(spec.source):
+    with errors_naming(spec.source):
         _check_pin_against_listing(parts.main, spec.sha256)
         _require_room(parts, engine)
     main = _prepare(parts, parts.main, engine, spec.sha256)
     projector = parts.projector if parts.projector in parts.used_by(engine) else None
-    with concerning(spec.source):
+    with errors_naming(spec.source):
         digests = [known_digest(file.path) for file in parts.main.weights]
     applied = parts.with_loras(engine)
     return ModelFiles(
@@ -60,13 +60,13 @@ def verified_digest(spec: ModelSpec) -> str:
     """Hashes a fetched model's weights, and checks each downloaded file against the Hub's
     digest."""
     main = locate_declared(spec.source) if spec.memory else Parts.of(spec).main
-    with concerning(spec.source):
+    with errors_naming(spec.source):
         return _hash_weights(main)
 
 
 def _fetch_declared(spec: ModelSpec, shape: ModelShape) -> ModelFiles:
     model = locate_declared(spec.source)
-    with concerning(spec.source):
+    with errors_naming(spec.source):
         _download(model.files)
     weights = tuple(file.path for file in model.weights)
     path = model.config.path.parent if model.config else next(iter(weights), Path(spec.source))
@@ -109,7 +109,7 @@ def _prepare(
 ) -> tuple[Path, tuple[Path, ...]]:
     """Fetches one source. Returns the path to give the engine, and the files that hold weights."""
     converted = parts.conversion(part, engine)
-    with concerning(part.source):
+    with errors_naming(part.source):
         _download(part.settings)
         if converted and not _is_usable(converted, pinned):
             _convert(part, converted, parts.quantize_of(part), pinned)

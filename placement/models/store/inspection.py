@@ -23,15 +23,15 @@ from placement.headers.config import is_understood, read_pooling
 from placement.headers.safetensors import read_entries
 from placement.models.convert import support
 from placement.models.convert.support import Config, NotConvertibleError
+from placement.models.records import ConfigReader, Inspection
 from placement.models.store.disk import short_key, stamp_of
 from placement.models.store.hub_cache import HubFile
 from placement.models.store.lora import AppliedLoras, LoraParts
-from placement.models.store.records import ConfigReader, Inspection
 from placement.models.store.sources import (
     Located,
     SourceFile,
     UnusableError,
-    concerning,
+    errors_naming,
     locate,
     locate_declared,
 )
@@ -93,7 +93,7 @@ class Parts:
         return self.loras.applied(shape, engine)
 
     def _shape(self, part: Located, engine: Engine) -> ModelShape:
-        with concerning(part.source):
+        with errors_naming(part.source):
             by_format = _shapes(part, self.quantize_of(part), self.reader)
             shape = by_format[DESCRIPTIONS[engine].file_format]
             if isinstance(shape, str):
@@ -156,7 +156,7 @@ def as_launched(
         shape = replace(shape, encoder=True, pooling="rank" if task == "rerank" else shape.pooling)
     if projector is None or engine not in _GGUF_ENGINES:
         return with_companions(shape, None, draft) if draft else shape
-    with concerning(projector.source):
+    with errors_naming(projector.source):
         return _with_projector(shape, projector.weights[0], draft)
 
 
@@ -247,7 +247,7 @@ def likeness(parts: Iterable[Located]) -> str:
     """A key that is equal for copies of the same files, found without reading them whole."""
     keys = []
     for part in parts:
-        with concerning(part.source):
+        with errors_naming(part.source):
             keys.append([_content_key(file) for file in part.files])
     return short_key(keys)
 

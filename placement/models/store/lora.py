@@ -17,7 +17,7 @@ from placement.config.catalogue import ModelSpec
 from placement.config.catalogue.values import Lora
 from placement.errors import ModelError
 from placement.headers.lora import read_gguf_lora, read_peft_lora, together
-from placement.models.store.sources import Located, UnusableError, concerning, locate
+from placement.models.store.sources import Located, UnusableError, errors_naming, locate
 
 _OTHER_FORMAT = {
     "gguf": "is a PEFT adapter, and this engine reads GGUF; convert it with llama.cpp's "
@@ -89,7 +89,7 @@ def _read(part: Located, base: ModelShape, file_format: FileFormat) -> LoraWeigh
     if (part.config is None) != (file_format == "gguf"):
         return f"{part.source} {_OTHER_FORMAT[file_format]}"
     try:
-        with concerning(part.source):
+        with errors_naming(part.source):
             return _weights(part, base)
     except ModelError as error:
         return str(error)

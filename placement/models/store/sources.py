@@ -89,7 +89,7 @@ class Located:
 
 
 @contextmanager
-def concerning(source: str) -> Iterator[None]:
+def errors_naming(source: str) -> Iterator[None]:
     """Turns an `OSError` into a `ModelError`, and starts each such message with the source."""
     try:
         yield
@@ -103,7 +103,7 @@ def locate(
     source: str, projector: bool = False, offline: bool = False, lora: bool = False
 ) -> Located:
     """Asks the Hub only if the repository's listing is not cached, and never if `offline`."""
-    with concerning(source):
+    with errors_naming(source):
         parsed = parse_source(source)
         role: _Role = "projector" if projector else "lora" if lora else "model"
         if isinstance(parsed, HubSource):
@@ -115,7 +115,7 @@ def locate_declared(source: str) -> Located:
     """`locate` for a command's model. Its files may be in any format, so a local file is taken as
     it is, and the files of a local folder are not listed."""
     path = parse_source(source)
-    with concerning(source):
+    with errors_naming(source):
         if isinstance(path, Path) and path.is_dir():
             return Located(source=source, weights=())
         if isinstance(path, Path) and path.is_file():

@@ -22,7 +22,7 @@ from placement.storage.home import roost_home
 
 
 @dataclass(slots=True)
-class Holdings:
+class LocalFiles:
     """One model's files that are on this machine."""
 
     own: list[SourceFile] = field(default_factory=list)
@@ -38,8 +38,8 @@ def conversion_folder(source: str, quantize: str | None) -> Path:
     return roost_home() / "converted" / f"{label}-{short_key(source, quantize)}"
 
 
-def holdings_of(spec: ModelSpec) -> Holdings:
-    held = Holdings()
+def local_files(spec: ModelSpec) -> LocalFiles:
+    held = LocalFiles()
     for source in spec.sources:
         on_hub = source.startswith("hf://")
         quantize = spec.quantize if source == spec.source else None
@@ -74,11 +74,11 @@ def folder_bytes(folder: Path) -> int:
     return total
 
 
-def unused_conversions(used: Iterable[Holdings]) -> set[Path]:
+def unused_conversions(used: Iterable[LocalFiles]) -> set[Path]:
     return set(roost_home().glob("converted/*/")).difference(*(held.conversions for held in used))
 
 
-def free_conversions(folders: Iterable[Path], kept: Collection[Holdings]) -> int:
+def free_conversions(folders: Iterable[Path], kept: Collection[LocalFiles]) -> int:
     """Deletes the folders that no `kept` model uses, waiting for any conversion in progress.
     Returns the bytes freed."""
     needed, freed = _needed(kept), 0
@@ -90,7 +90,7 @@ def free_conversions(folders: Iterable[Path], kept: Collection[Holdings]) -> int
     return freed
 
 
-def spare_downloads(files: Iterable[SourceFile], kept: Iterable[Holdings]) -> list[SourceFile]:
+def spare_downloads(files: Iterable[SourceFile], kept: Iterable[LocalFiles]) -> list[SourceFile]:
     """The files that no `kept` model uses, even through a symbolic link."""
     needed = _needed(kept)
     return [file for file in files if file.path.resolve() not in needed]
@@ -114,5 +114,5 @@ def free_downloads(files: Collection[SourceFile]) -> int:
     return freed
 
 
-def _needed(kept: Iterable[Holdings]) -> set[Path]:
+def _needed(kept: Iterable[LocalFiles]) -> set[Path]:
     return {file.path.resolve() for held in kept for file in (*held.own, *held.downloaded)}

@@ -20,7 +20,7 @@ from roost.cli.catalogue_file import add_file_options, apply_if_served, next_ste
 from roost.cli.options import config_file
 from roost.cli.printing import printable, warn
 from roost.client import Client
-from serve_apps.engines import config_reader
+from serve_apps.engines.registry import config_reader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

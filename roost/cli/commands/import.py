@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from placement.config.catalogue.editing import Draft, editing
+from placement.config.catalogue.editing import CatalogueEdit, editing
 from placement.config.catalogue.names import folded
 from placement.errors import InputError
 from placement.storage.files import replace_file
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _drop_conflicts(draft: Draft, imported: Imported) -> None:
+def _drop_conflicts(draft: CatalogueEdit, imported: Imported) -> None:
     """Drops whatever would change the file's own entries. Of two equal names, the first wins."""
     before, taken = draft.before, set()
 

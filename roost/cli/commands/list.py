@@ -9,7 +9,7 @@ from typing import Any
 from fit.units import format_size
 from placement.config.catalogue import load_catalogue
 from placement.errors import InputError
-from placement.models.store.usage import files_bytes, folder_bytes, holdings_of, unused_conversions
+from placement.models.store.usage import files_bytes, folder_bytes, local_files, unused_conversions
 from placement.storage.home import roost_home
 from roost.cli.catalogue_file import add_file_options, is_served, served_file
 from roost.cli.options import config_file
@@ -49,7 +49,7 @@ def _from_file(file: Path, client: Client) -> Json:
     with suppress(NotRunning, Refused):
         if is_served(client, file):
             live = {model["name"]: model for model in client.status()["models"]}
-    held = {name: holdings_of(spec) for name, spec in catalogue.listed.items()}
+    held = {name: local_files(spec) for name, spec in catalogue.listed.items()}
     models = []
     for name, spec in catalogue.listed.items():
         own, now = held[name], live.get(catalogue.resolve(name) or name)

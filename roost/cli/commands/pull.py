@@ -14,9 +14,9 @@ from placement.config.catalogue.source import HubSource, parse_source
 from placement.errors import InputError, ModelError
 from placement.models.store import fetch, inspect
 from placement.models.store.fetching import verified_digest
-from placement.models.store.sources import concerning
+from placement.models.store.sources import errors_naming
 from roost.cli.options import add_config_option, add_json_option, config_file
-from serve_apps.engines import config_reader
+from serve_apps.engines.registry import config_reader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,5 +93,5 @@ def _update(spec: ModelSpec) -> None:
 
     for source in spec.sources:
         if isinstance(parsed := parse_source(source), HubSource):
-            with concerning(source):
+            with errors_naming(source):
                 hub.refresh(parsed)

@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> int:
     applied = bool(removed) and apply_if_served(client, file)
     sources = [catalogue_of([name]) for name in args.names if name not in named]
     specs = [*removed.values(), *(spec for each in sources for spec in each.models.values())]
-    leaving = [usage.holdings_of(spec) for spec in specs]
-    kept = [usage.holdings_of(spec) for spec in left.listed.values()]
+    leaving = [usage.local_files(spec) for spec in specs]
+    kept = [usage.local_files(spec) for spec in left.listed.values()]
     folders = [folder for held in leaving for folder in held.conversions]
     folders += usage.unused_conversions(kept) if args.unused else []
     freed = usage.free_conversions(folders, kept)

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from fit.estimate import estimate
-from placement.probes.family import resident_bytes
+from placement.probes.processes import resident_bytes
 from placement.protocol.failures import Cause
 from serve_apps.engines.interface import EngineOrder, Progress, Scales
 from serve_apps.engines.llama_cpp.dialect import Dialect

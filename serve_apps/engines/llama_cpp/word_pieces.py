@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from placement.headers.gguf_file import read_header
-from placement.models.store.vocabulary import TOKEN_TYPES, TOKENS
+from placement.models.store.metadata import TOKEN_TYPES, TOKENS
 from serve_apps.engines.interface import Unsupported
 
 LONGEST_WORD = 100

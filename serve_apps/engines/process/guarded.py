@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from fit.launch import Measured
-from placement.probes.family import Family
+from placement.probes.processes import ProcessTree
 from placement.protocol.failures import Cause, Failure
 from serve_apps.engines.interface import EngineFailed, EngineProcess, PartOrder
 from serve_apps.engines.process.diagnosis import LOG_PATTERNS, LogPattern, diagnose
@@ -40,7 +40,7 @@ class GuardedProcess(EngineProcess):
         self.order = order
         self.group = group
         self.pid = group.pid
-        self.family = Family(self.pid)
+        self.family = ProcessTree(self.pid)
         self.socket = socket
         self.concurrency = order.placement.launch.slots
         self.log = EngineLog(log, (each.pattern for each in self.log_patterns))

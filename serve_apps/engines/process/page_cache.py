@@ -5,9 +5,8 @@ import os
 import threading
 from pathlib import Path
 
-from placement.models.store.records import ModelFiles
-from placement.probes.cgroup import Cgroup
-from placement.probes.host import ram_pool
+from placement.models.records import ModelFiles
+from placement.probes.host import Cgroup, ram_pool
 
 _reading: set[tuple[Path, bool]] = set()
 

@@ -20,8 +20,8 @@ from placement.config.catalogue import ModelSpec
 from placement.config.catalogue.schema import MEDIA_TASKS
 from placement.errors import ModelError
 from placement.models.store.inspection import Parts
+from placement.models.store.metadata import read_vocabulary, vocabulary_file
 from placement.models.store.sources import SourceFile, UnusableError
-from placement.models.store.vocabulary import read_vocabulary, vocabulary_file
 from serve_apps.apis import APIS, Api
 from serve_apps.calls import ApiError, Call, inputs_of
 from serve_apps.gateway.requests.fields import asks_for_truncation

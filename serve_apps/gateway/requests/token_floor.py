@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fit.units import KiB
-from placement.models.store.vocabulary import Vocabulary
+from placement.models.store.metadata import Vocabulary
 
 STEP_BYTES = 64 * KiB
 _BITS_PER_TOKEN = 128

@@ -17,7 +17,7 @@ from tests.support.engines import order_for
 from tests.support.figures import engine_weights_and_kv_mib
 from tests.support.loras import write_lora
 from tests.support.peaks import measured_peak_bytes
-from tests.support.standins import Shape, shape_of, write, write_projector, write_standin
+from tests.support.standins import StandinSpec, shape_of, write, write_projector, write_standin
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ async def test_the_total_covers_the_first_image(tiny, tmp_path):
 async def test_the_prompt_cache_stays_within_its_charge(tmp_path):
     """Entries of mixed sizes pass through the cache several times over, which fragments a heap."""
     path = tmp_path / "model.gguf"
-    write(Shape("llama", 8, 32, 8, 8, 256, 32, 512, 8192), path, fill=True)
+    write(StandinSpec("llama", 8, 32, 8, 8, 256, 32, 512, 8192), path, fill=True)
     order = order_for(path, context=256, ubatch=64, kv_type="f32", prompt_cache_bytes=128 * MiB)
     random = Random(0)
     lengths = [random.choice([30, 60, 120, 240]) - random.randrange(10) for _ in range(40)]

@@ -4,7 +4,7 @@ import pytest
 
 from placement.config.catalogue import Catalogue
 from placement.controller.catalogues import AppliedCatalogue
-from placement.protocol.messages import VersionedCatalogue
+from placement.controller.messages import VersionedCatalogue
 
 
 def catalogue(*names):

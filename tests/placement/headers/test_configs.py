@@ -13,7 +13,7 @@ from placement.config.catalogue import EngineSettings, ModelSpec
 from placement.errors import ModelError
 from placement.headers import HeaderError, read_safetensors
 from placement.models.store import inspect
-from serve_apps.engines import config_reader
+from serve_apps.engines.registry import config_reader
 from tests.support import configs, models
 
 SMALL = configs.LLAMA_8B | {"num_hidden_layers": 2}

@@ -13,7 +13,7 @@ from placement.errors import InputError, ModelError
 from placement.models.store import fetch, inspect
 from roost.doctor.models import check_models
 from roost.planning import this_machine
-from serve_apps.engines.lora import VARIANT
+from serve_apps.engines.request_checks import VARIANT
 from serve_apps.gateway.profiles import ProfileUse
 from tests.support.checkpoints import write_checkpoint
 from tests.support.loras import write_lora, write_peft_lora

@@ -12,7 +12,7 @@ from fit.launch import Engine, Launch
 from fit.units import MiB
 from placement.config.catalogue import ModelSpec
 from placement.models import store
-from placement.probes.family import resident_bytes
+from placement.probes.processes import resident_bytes
 from tests.support.models import minilm_gguf, smol_gguf
 from tests.support.running import Roost, eventually
 from tests.support.standins import write_standin

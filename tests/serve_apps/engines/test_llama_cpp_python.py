@@ -14,7 +14,7 @@ from fit.estimate import estimate
 from fit.launch import Engine
 from placement.config.catalogue import ModelSpec
 from placement.errors import InputError
-from placement.probes.family import resident_bytes
+from placement.probes.processes import resident_bytes
 from placement.protocol.failures import Cause
 from serve_apps.engines.interface import EngineFailed, Unsupported
 from serve_apps.engines.llama_cpp_python.adapter import refuse_unsupported, settings_for

@@ -12,8 +12,8 @@ from PIL import Image
 from benchmarks.tokenizing import call_of
 from fit.units import MiB
 from placement.config.catalogue import ModelSpec
+from placement.models.store.metadata import read_vocabulary, vocabulary_file
 from placement.models.store.sources import locate
-from placement.models.store.vocabulary import read_vocabulary, vocabulary_file
 from serve_apps.calls import ApiError
 from serve_apps.gateway.requests.lengths import refuse_too_long
 from serve_apps.gateway.requests.token_floor import STEP_BYTES, floor_of

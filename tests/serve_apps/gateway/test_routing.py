@@ -7,7 +7,7 @@ import pytest
 
 from fit.launch import Launch
 from fit.plan import Part, Placement
-from placement.protocol.messages import ResendRoutes
+from placement.controller.messages import ResendRoutes
 from placement.scheduler.commands import PublishRoutes, Route
 from serve_apps.calls import Call
 from serve_apps.gateway.routing import Balancer, Router

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from serve_apps.engines import Unsupported
+from serve_apps.engines.interface import Unsupported
 from serve_apps.engines.vllm.server import changes_to
 from tests.serve_apps.engines.vllm.test_server import named, vllm_order
 from tests.serve_apps.gateway.test_official_clients import TOOLS

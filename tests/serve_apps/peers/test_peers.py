@@ -10,9 +10,9 @@ import pytest
 from fit.launch import Launch
 from fit.plan import Part, Placement
 from placement.config.catalogue import Catalogue
-from placement.protocol.messages import Peer
+from placement.controller.messages import Peer
 from placement.scheduler.commands import Route
-from serve_apps.calls import ApiError, Broken, Call, Missed
+from serve_apps.calls import ApiError, Call, RetryableError, RouteMissed
 from serve_apps.peers.client import PeerClient
 from serve_apps.peers.server import PeerServer
 from tests.support.running import free_port
@@ -100,7 +100,7 @@ async def test_a_plain_reply_arrives_whole(runner, client):
 
 
 @pytest.mark.parametrize("begun", [False, True])
-@pytest.mark.parametrize("kind", [ApiError, Broken])
+@pytest.mark.parametrize("kind", [ApiError, RetryableError])
 async def test_an_error_keeps_its_kind_and_its_figures(runner, client, kind, begun):
     error = kind("engine_stalled", "Too slow — really", {"n": {"tokens": 2**40}}, 1.5)
     runner.will(*[b"data: 1\n\n"] * begun, error)
@@ -121,11 +121,11 @@ async def test_a_fault_of_roost_in_a_stream_is_not_taken_for_a_lost_node(runner,
 
 
 async def test_what_cannot_have_begun_is_missed(client):
-    with pytest.raises(Missed):
+    with pytest.raises(RouteMissed):
         await client.open(Route(instance="gone", placement=ROUTE.placement), CALL)
     for address in (("127.0.0.1", free_port()), None):
         client.learn(Peer("far", address))
-        with pytest.raises(Missed):
+        with pytest.raises(RouteMissed):
             await client.open(ROUTE, CALL)
 
 
@@ -139,7 +139,7 @@ async def test_a_lost_node_ends_what_waits_for_it(runner, client, begun):
         waiting = asyncio.create_task(reply.read())
         await asyncio.sleep(0)
     client.learn(Peer("far", None))
-    with pytest.raises(Broken, match="far, was lost") as raised:
+    with pytest.raises(RetryableError, match="far, was lost") as raised:
         await waiting
     assert raised.value.code == "node_lost"
 

@@ -5,7 +5,7 @@ import pickle
 import subprocess
 import sys
 
-from placement.protocol.messages import VersionedCatalogue
+from placement.controller.messages import VersionedCatalogue
 from placement.scheduler.commands import PublishRoutes, Route
 from placement.scheduler.model import revision_of
 from serve_apps.gateway import routing

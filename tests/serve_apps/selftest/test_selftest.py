@@ -17,7 +17,7 @@ from fit.launch import Engine, Usage
 from fit.units import GiB, MiB
 from placement.config.catalogue import EngineSettings
 from placement.errors import RoostError
-from placement.models.standins import SHAPES
+from placement.hardware.standins import SHAPES
 from roost.cli import main
 from serve_apps.engines.registry import discover
 from serve_apps.selftest import cpu, gpu, tune

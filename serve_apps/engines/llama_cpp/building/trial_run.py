@@ -7,7 +7,7 @@ from pathlib import Path
 from fit.launch import Engine
 from fit.snapshot import Pool
 from placement.config.catalogue import EngineSettings
-from placement.models.standins import SHAPES
+from placement.hardware.standins import SHAPES
 from placement.storage.home import roost_home
 from serve_apps.engines.build_steps import say
 from serve_apps.engines.host import EngineHost

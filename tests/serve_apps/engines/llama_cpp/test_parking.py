@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from fit.estimate import estimate
-from placement.probes.family import resident_bytes
+from placement.probes.processes import resident_bytes
 from serve_apps.engines.llama_cpp import server
 from tests.support.engines import CHAT, chat, load, order_for, post, text_of
 from tests.support.models import smol_gguf

@@ -20,7 +20,7 @@ Tensor = tuple[str, tuple[int, ...]]  # dimensions in ggml order: the row length
 
 
 @dataclass(frozen=True)
-class Shape:
+class StandinSpec:
     arch: str
     layers: int
     width: int
@@ -63,12 +63,12 @@ DELTA_NET = {
 WINDOW = "attention.sliding_window"
 
 
-def named(name: str, arch: str) -> Shape:
+def named(name: str, arch: str) -> StandinSpec:
     """One of `NAMED_MODELS`, as llama.cpp's architecture `arch`."""
     config = Config(NAMED_MODELS[name])
     dims, tied = config.dims, bool(config.keys.get("tie_word_embeddings"))
     keys = moe(dims.experts, dims.experts_used, dims.expert_ffn) if dims.experts else {}
-    return Shape(
+    return StandinSpec(
         *(arch, config.layers, dims.width, dims.heads, dims.kv_heads, dims.key_length),
         *(config.dense_ffn(), dims.vocab, config.layout().train_context, tied),
         keys=keys | ({WINDOW: dims.window} if dims.window else {}),
@@ -84,15 +84,17 @@ SHAPES = {
     "qwen3-30b-a3b": named("qwen3-30b-a3b", "qwen3moe"),
     "gemma3-12b": named("gemma-3-12b", "gemma3"),
     "gpt-oss-20b": named("gpt-oss-20b", "gpt-oss"),
-    "deepseek-v2-lite": Shape(
+    "deepseek-v2-lite": StandinSpec(
         "deepseek2", 27, 2048, 16, 1, 192, 10944, 102400, 163840, keys=moe(64, 6, 1408) | MLA
     ),
-    "qwen3.5-9b": Shape("qwen35", 32, 4096, 16, 4, 256, 12288, 248320, 262144, keys=DELTA_NET),
-    "tiny": Shape("llama", 4, 256, 4, 2, 64, 1024, 2048, 8192),
+    "qwen3.5-9b": StandinSpec(
+        "qwen35", 32, 4096, 16, 4, 256, 12288, 248320, 262144, keys=DELTA_NET
+    ),
+    "tiny": StandinSpec("llama", 4, 256, 4, 2, 64, 1024, 2048, 8192),
 }
 
 
-def attention(s: Shape, layer: int) -> Iterator[Tensor]:
+def attention(s: StandinSpec, layer: int) -> Iterator[Tensor]:
     d, q, kv = s.width, s.heads * s.head_dim, s.kv_heads * s.head_dim
     if s.arch == "deepseek2":
         yield "attn_q.weight", (d, q)
@@ -119,7 +121,7 @@ def attention(s: Shape, layer: int) -> Iterator[Tensor]:
         yield from [("attn_output.bias", (d,)), ("attn_sinks.weight", (s.heads,))]
 
 
-def feed_forward(s: Shape, layer: int) -> Iterator[Tensor]:
+def feed_forward(s: StandinSpec, layer: int) -> Iterator[Tensor]:
     def mlp(suffix: str, size: int, *experts: int) -> Iterator[Tensor]:
         for name in ("gate", "up", "down"):
             dims = (size, s.width) if name == "down" else (s.width, size)
@@ -140,7 +142,7 @@ def feed_forward(s: Shape, layer: int) -> Iterator[Tensor]:
         yield from mlp("_shexp", size * shared)
 
 
-def tensors(s: Shape) -> Iterator[Tensor]:
+def tensors(s: StandinSpec) -> Iterator[Tensor]:
     yield from [("token_embd.weight", (s.width, s.vocab)), ("output_norm.weight", (s.width,))]
     if not s.tied:
         yield "output.weight", (s.width, s.vocab)
@@ -155,7 +157,7 @@ def tensors(s: Shape) -> Iterator[Tensor]:
             yield f"blk.{layer}.{name}", dims
 
 
-def quantization(s: Shape, name: str, dims: tuple[int, ...]) -> Q:
+def quantization(s: StandinSpec, name: str, dims: tuple[int, ...]) -> Q:
     if len(dims) == 1 or name.endswith("bias") or "gate_inp" in name or "conv1d" in name:
         return Q.F32
     return Q[s.weight_type] if dims[0] % 256 == 0 else Q.Q4_0
@@ -175,7 +177,7 @@ def weights(name: str, kind: Q, size: int, rng: np.random.Generator) -> bytes:
     return (blocks.tobytes() * math.ceil(size / blocks.size))[:size]
 
 
-def add_metadata(writer: GGUFWriter, s: Shape) -> None:
+def add_metadata(writer: GGUFWriter, s: StandinSpec) -> None:
     keys = {
         "block_count": s.layers,
         "context_length": s.context,
@@ -202,7 +204,7 @@ def add_metadata(writer: GGUFWriter, s: Shape) -> None:
     writer.add_token_scores([0.0] * s.vocab)
 
 
-def write(s: Shape, path: Path, fill: bool) -> None:
+def write(s: StandinSpec, path: Path, fill: bool) -> None:
     writer = GGUFWriter(path, s.arch)
     add_metadata(writer, s)
     layout = []

@@ -17,7 +17,7 @@ from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
 from placement.headers.gguf_file import read_header
 from placement.models.convert.support import parse_json
-from placement.models.store.records import ModelCard
+from placement.models.records import ModelCard
 from placement.models.store.sources import Located, SourceFile, locate
 
 MAX_TOKENIZER_BYTES = 64 * MiB

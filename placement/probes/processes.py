@@ -10,7 +10,7 @@ from placement.probes.kernel import figure, read
 _ALL_THREADS_EVERY_S = 5.0
 
 
-class Family:
+class ProcessTree:
     """A process group's leader and its descendants, including known ones whose parent has died."""
 
     def __init__(self, leader: int) -> None:

@@ -156,11 +156,8 @@ def _describe_refusal(refusal: Refusal) -> str:
             verdict = "does not fit beside other programs" if refusal.foreign else "can never fit"
             text = f"{refusal.model} {verdict}, even with every other model unloaded"
         else:
-            holds = dict(zip(refusal.blockers, refusal.holds, strict=False))
-            blockers = _listed(
-                f"{name} ({_HOLDS[holds[name]]})" if name in holds else name
-                for name in refusal.blockers
-            )
+            holds = zip(refusal.blockers, refusal.holds, strict=True)
+            blockers = _listed(f"{name} ({_HOLDS[hold]})" for name, hold in holds)
             text = f"{refusal.model} is blocked by {blockers}"
         text = f"{text}: {figures}."
     if suggestion := refusal.suggestion:

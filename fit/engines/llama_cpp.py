@@ -48,14 +48,6 @@ PIPELINE_COPIES = 4
 """A model split over several devices keeps the inputs of this many batches in flight."""
 
 
-class _ModelUsage(NamedTuple):
-    """One model's share of a process."""
-
-    devices: list[Usage]
-    host: Usage
-    mapped_bytes: int
-
-
 class LlamaCpp(Description):
     file_format = "gguf"
     kv_types = KV_BLOCK_BYTES
@@ -104,12 +96,12 @@ class LlamaCpp(Description):
                 start += count
         if draft := shape.draft:
             # The draft model has the same context, and sits whole on the first device.
-            whole = (draft.layers + 1,) if devices else ()
-            its = self._model_usage(draft, replace(launch, gpu_layers=whole, cpu_moe=0), 0, 0)
+            whole = replace(launch, gpu_layers=(draft.layers + 1,) if devices else (), cpu_moe=0)
+            draft_devices, draft_host, draft_mapped = self._model_usage(draft, whole, 0, 0)
             if devices:
-                devices[0] += its.devices[0]
-            host += its.host
-            mapped += its.mapped_bytes
+                devices[0] += draft_devices[0]
+            host += draft_host
+            mapped += draft_mapped
             cautious = cautious or not draft.known
 
         # Without flash attention, CUDA's scratch pool follows the length of the longest prompt.
@@ -120,7 +112,8 @@ class LlamaCpp(Description):
 
     def _model_usage(
         self, shape: ModelShape, launch: Launch, device_overhead: int, host_overhead: int
-    ) -> _ModelUsage:
+    ) -> tuple[list[Usage], Usage, int]:
+        """One model's share of the process: on each device, in RAM, and the mapped part of that."""
         slots = launch.slots if self.shared_pool else 1
         cells = _round_cells(launch.pool_tokens)
         window_cells = _round_cells(min(cells, shape.dims.window * slots + launch.ubatch))
@@ -180,7 +173,7 @@ class LlamaCpp(Description):
             # The file's ends are unmapped before the caches and scratch are made.
             unmapped = min(shape.repack_end_bytes, host.kv + host.compute)
             host, mapped = replace(host, overhead=host.overhead - unmapped), mapped - unmapped
-        return _ModelUsage(devices, host, mapped)
+        return devices, host, mapped
 
     def problem(self, shape: ModelShape, launch: Launch) -> str | None:
         kv_type, dims = launch.kv_type, shape.dims

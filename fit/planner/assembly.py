@@ -74,7 +74,7 @@ def _placement(
     claims[device_set.nodes[0].ram] += sized.host_bytes - layout.sized.host_bytes
 
     launch = sized.launch
-    times = job.timers[launch.engine].times(launch, len(device_set.nodes), device_set.speeds)
+    times = job.times(device_set, launch)
 
     def gpus_of(node: NodeState) -> tuple[str, ...]:
         return tuple([gpu.key for p, gpu in layout.devices if gpu and p.node is node])

@@ -32,12 +32,9 @@ class Candidate(NamedTuple):
 CandidateSource = Callable[[PlanningJob, int], Iterable[Candidate]]
 
 
-def ends(sizer: Sizer, frame: Frame) -> tuple[Sized, Sized]:
+def _full_and_least(sizer: Sizer, frame: Frame) -> tuple[Sized, Sized]:
     """The launches with the full and with the least context."""
-    return (
-        sizer.size(sizer.whole_step(0, frame), frame),
-        sizer.size(sizer.whole_step(sizer.contexts - 1, frame), frame),
-    )
+    return sizer.whole(frame), sizer.whole(frame, sizer.contexts - 1)
 
 
 class ApproxCost:
@@ -48,7 +45,7 @@ class ApproxCost:
 
     def __init__(self, job: PlanningJob, sizer: Sizer, frame: Frame, scope: int) -> None:
         self._job, self._sizer, self._frame, self._scope = job, sizer, frame, scope
-        full, least = ends(sizer, frame)
+        full, least = _full_and_least(sizer, frame)
         self.device = (sum(full.device_bytes), sum(least.device_bytes))
         self.host = (full.host_bytes, least.host_bytes)
         self.unified = (self.device[0] + self.host[0], self.device[1] + self.host[1])
@@ -202,7 +199,7 @@ def _splits(
     for count in range(max(2, fewest), len(devices) + 1):
         if not (ways := frames(host.sizer, count)):
             return
-        full, least = (sum(sized.device_bytes) for sized in ends(host.sizer, ways[-1]))
+        full, least = (sum(each.device_bytes) for each in _full_and_least(host.sizer, ways[-1]))
         free, reach = _room(freest[:count], NOW), _room(devices[:count], scope)
         orders = [freest] if free >= (full if free_for_least else least) else []
         if enough < 2 and reach >= least:
@@ -229,16 +226,14 @@ def offloaded(job: PlanningJob, scope: int) -> Iterator[Candidate]:
     """Launches with some weights in RAM. On unified memory that frees nothing, so it has none."""
     for host, approx in _with_approx(job, job.gpu_hosts, ONE_GPU, scope):
         if can_offload(host) and host.node.ram.rooms[scope] >= approx.host[1]:
-            devices = joinable(host, scope) or [
-                max(host.node.gpus, key=lambda device: device.pool.rooms[scope])
-            ]
+            roomiest = max(host.node.gpus, key=lambda device: device.pool.rooms[scope])
+            devices = joinable(host, scope) or [roomiest]
             room = _room(devices, scope)
             if room > 0 and room + host.node.ram.rooms[scope] >= host.sizer.shape.weight_bytes:
                 in_ram = max(0, approx.device[1] - room)
                 rank = _node_rank(host, approx, devices, (min(room, approx.device[1]),) * 2)
-                yield Candidate(
-                    (in_ram, *rank), partial(_offloads, host, devices, job.request.min_gpus)
-                )
+                device_sets = partial(_offloads, host, devices, job.request.min_gpus)
+                yield Candidate((in_ram, *rank), device_sets)
 
 
 def can_offload(host: NodeEngine) -> bool:
@@ -272,7 +267,7 @@ def across_gpu_nodes(job: PlanningJob, scope: int) -> Iterator[Candidate]:
         hosts = [h for h in _networked(job, job.gpu_hosts, sizer) if joinable(h, scope)]
         for order_by in sorted({NOW, scope}):
             hosts = sorted(hosts, key=lambda host: -_room(joinable(host, order_by), order_by))
-            yield Candidate((), partial(_gpu_node_splits, job, hosts, scope))
+            yield Candidate((), partial(_node_splits, job, hosts, scope, _gpu_sets))
 
 
 def across_cpu_nodes(job: PlanningJob, scope: int) -> Iterator[Candidate]:
@@ -280,7 +275,7 @@ def across_cpu_nodes(job: PlanningJob, scope: int) -> Iterator[Candidate]:
         hosts = [h for h in _networked(job, job.cpu_hosts, sizer) if h.node.ram.rooms[scope] > 0]
         for order_by in sorted({NOW, scope}):
             hosts = sorted(hosts, key=lambda host: -host.node.ram.rooms[order_by])
-            yield Candidate((), partial(_cpu_node_splits, job, hosts, scope))
+            yield Candidate((), partial(_node_splits, job, hosts, scope, _cpu_sets))
 
 
 def _networked(job: PlanningJob, hosts: Iterable[NodeEngine], sizer: Sizer) -> list[NodeEngine]:
@@ -305,46 +300,44 @@ def _groups(job: PlanningJob, hosts: list[NodeEngine]) -> Iterator[list[NodeEngi
         yield [head, *[host for host in hosts if host is not head][: count - 1]]
 
 
-def _until_enough(device_sets: Iterable[DeviceSet], scope: int) -> Iterator[DeviceSet]:
-    """Stops at groups one node larger than the first that has room for the full context."""
+def _node_splits(
+    job: PlanningJob,
+    hosts: list[NodeEngine],
+    scope: int,
+    sets_on: Callable[[list[NodeEngine], int], Iterator[DeviceSet]],
+) -> Iterator[DeviceSet]:
+    """Tries growing groups, up to one node more than the first with room for the full context."""
     most = MAX_NODES_IN_A_SPLIT
-    for device_set in device_sets:
-        if len(device_set.nodes) > most:
+    for group in _groups(job, hosts):
+        if len(group) > most:
             return
-        yield device_set
-        layout = device_set.best(device_set.rooms(scope))
-        if layout and layout.sized.launch.context == device_set.sizer.full_context:
-            most = min(most, len(device_set.nodes) + 1)
+        for device_set in sets_on(group, scope):
+            yield device_set
+            layout = device_set.best(device_set.rooms(scope))
+            if layout and layout.sized.launch.context == device_set.sizer.full_context:
+                most = min(most, len(group) + 1)
 
 
-def _gpu_node_splits(job: PlanningJob, hosts: list[NodeEngine], scope: int) -> Iterator[DeviceSet]:
-    def device_sets() -> Iterator[DeviceSet]:
-        for group in _groups(job, hosts):
-            sizer = group[0].sizer
-            gpus = [joinable(host, scope) for host in group]
-            ways = [Frame(sum(map(len, gpus)))]
-            if sizer.description.ranks:
-                # Such an engine needs the same number of GPUs on every node.
-                each = min(map(len, gpus))
-                gpus = [devices[:each] for devices in gpus]
-                ways = list({Frame(len(group), each): None, Frame(len(group) * each): None})
-            devices = [device for devices in gpus for device in devices]
-            for frame in ways:
-                if not sizer.problem(frame):
-                    yield DeviceSet(sizer, [host.node for host in group], devices, frame)
-
-    return _until_enough(device_sets(), scope)
+def _gpu_sets(group: list[NodeEngine], scope: int) -> Iterator[DeviceSet]:
+    sizer = group[0].sizer
+    gpus = [joinable(host, scope) for host in group]
+    ways = [Frame(sum(map(len, gpus)))]
+    if sizer.description.ranks:
+        # Such an engine needs the same number of GPUs on every node.
+        each = min(map(len, gpus))
+        gpus = [devices[:each] for devices in gpus]
+        ways = list({Frame(len(group), each): None, Frame(len(group) * each): None})
+    devices = [device for devices in gpus for device in devices]
+    for frame in ways:
+        if not sizer.problem(frame):
+            yield DeviceSet(sizer, [host.node for host in group], devices, frame)
 
 
-def _cpu_node_splits(job: PlanningJob, hosts: list[NodeEngine], scope: int) -> Iterator[DeviceSet]:
-    def device_sets() -> Iterator[DeviceSet]:
-        for group in _groups(job, hosts):
-            sizer, nodes = group[0].sizer, [host.node for host in group]
-            frame = Frame(len(group) - 1, cpu_devices=True)
-            devices = [DeviceState(other.ram, None) for other in nodes[1:]]
-            for context in sorted({sizer.least_context, sizer.full_context}):
-                if not sizer.problem(frame):
-                    steps = sizer.offload_steps(context, frame, experts=False)
-                    yield DeviceSet(sizer, nodes, devices, frame, steps)
-
-    return _until_enough(device_sets(), scope)
+def _cpu_sets(group: list[NodeEngine], scope: int) -> Iterator[DeviceSet]:
+    sizer, nodes = group[0].sizer, [host.node for host in group]
+    frame = Frame(len(group) - 1, cpu_devices=True)
+    devices = [DeviceState(other.ram, None) for other in nodes[1:]]
+    if not sizer.problem(frame):
+        for context in sorted({sizer.least_context, sizer.full_context}):
+            steps = sizer.offload_steps(context, frame, experts=False)
+            yield DeviceSet(sizer, nodes, devices, frame, steps)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from operator import le
 from typing import NamedTuple
@@ -11,7 +12,6 @@ from fit.plan import ShapeKind
 from fit.planner.sizing import Sized, Sizer
 from fit.planner.state import DeviceState, NodeState, PoolState
 from fit.planner.victims import MemoryNeed
-from fit.snapshot import Speeds
 from fit.speed import Machine, machine_of
 
 Rooms = Mapping[PoolState, int]
@@ -29,6 +29,7 @@ class DeviceLayout(NamedTuple):
         return [MemoryNeed((pool,), size) for pool, size in self.claims.items()]
 
 
+@dataclass(eq=False)
 class DeviceSet:
     """Devices that could run the model together, with its launches by degradation level.
 
@@ -36,24 +37,18 @@ class DeviceSet:
     levels move weights to RAM; without it they shrink the context.
     """
 
-    def __init__(
-        self,
-        sizer: Sizer,
-        nodes: Sequence[NodeState],
-        devices: Sequence[DeviceState],
-        frame: Frame,
-        offload: Sequence[Step] | None = None,
-    ) -> None:
-        self.sizer = sizer
-        self.nodes = nodes
-        """The first node takes the requests."""
-        self.devices = devices
-        self.frame = frame
-        self.offload = offload
-        self.levels = sizer.contexts if offload is None else len(offload)
-        self._device_pools = tuple([device.pool for device in devices])
+    sizer: Sizer
+    nodes: Sequence[NodeState]
+    """The first node takes the requests."""
+    devices: Sequence[DeviceState]
+    frame: Frame
+    offload: Sequence[Step] | None = None
+
+    def __post_init__(self) -> None:
+        self.levels = self.sizer.contexts if self.offload is None else len(self.offload)
+        self._device_pools = tuple([device.pool for device in self.devices])
         self._evens: dict[int, Sized] = {}
-        self.pools = {*self._device_pools, *[node.ram for node in nodes]}
+        self.pools = {*self._device_pools, *[node.ram for node in self.nodes]}
 
     @property
     def kind(self) -> ShapeKind:
@@ -62,10 +57,6 @@ class DeviceSet:
         if self.offload is not None:
             return "offload"
         return "split" if len(self.devices) > 1 else "whole" if self.devices else "cpu"
-
-    @property
-    def speeds(self) -> Speeds | None:
-        return self.nodes[0].view.engines[self.sizer.engine].speeds
 
     def machine(self) -> Machine:
         gpus = [device.gpu for device in self.devices if device.gpu]
@@ -102,7 +93,7 @@ class DeviceSet:
         if layout is None:
             # The combined room is enough, but it cannot be divided into whole layers.
             later = range(level + 1, self.levels)
-            found = bisect_left(later, True, key=lambda g: self._arrange(g, rooms) is not None)
+            found = bisect_left(later, True, key=lambda at: self._arrange(at, rooms) is not None)
             layout = self._arrange(later[found], rooms) if found < len(later) else None
         if layout is None or any(size > rooms[p] for p, size in layout.claims.items()):
             return None
@@ -114,12 +105,12 @@ class DeviceSet:
             return 0
         if self.levels <= 1 or not self._may_fit(self.levels - 1, rooms):
             return self.levels
-        return bisect_left(range(self.levels), True, 1, key=lambda g: self._may_fit(g, rooms))
+        return bisect_left(range(self.levels), True, 1, key=lambda at: self._may_fit(at, rooms))
 
     def last_level_in_ram(self, rooms: Rooms) -> int:
         """The furthest offload that the first node's RAM can take; -1 if none."""
         room = rooms[self.nodes[0].ram]
-        return bisect_right(range(self.levels), room, key=lambda g: self.even(g).host_bytes) - 1
+        return bisect_right(range(self.levels), room, key=lambda at: self.even(at).host_bytes) - 1
 
     def _may_fit(self, level: int, rooms: Rooms) -> bool:
         sized = self.even(level)
@@ -192,9 +183,8 @@ class DeviceSet:
     def _host_claims(self, sized: Sized) -> dict[PoolState, int]:
         claims = {self.nodes[0].ram: sized.host_bytes}
         for node in self.nodes[1:]:
-            claims[node.ram] = self.sizer.description.later_host_bytes(
-                sized.launch, sized.host_bytes
-            )
+            engine = self.sizer.description
+            claims[node.ram] = engine.later_host_bytes(sized.launch, sized.host_bytes)
         return claims
 
     def _layout(self, level: int, sized: Sized, devices: Sequence[DeviceState]) -> DeviceLayout:

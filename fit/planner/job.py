@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from fit.cards import card_of
 from fit.engines import preferred_engines
-from fit.launch import Engine, Frame
+from fit.launch import Engine, Frame, Launch
 from fit.planner.costs import Prices, typical_request_s
+from fit.planner.device_set import DeviceSet
 from fit.planner.sizing import Sizer, sizer_for
 from fit.planner.state import ClusterState, NodeState
-from fit.planner.timing import Timer
+from fit.planner.timing import Timer, Times
 from fit.request import FitPolicy, FitRequest
 from fit.snapshot import Capabilities
 from fit.speed import Machine, machine_of
@@ -55,7 +56,7 @@ class PlanningJob:
             engine: sizer_for(engine, request, _gpu_excess_bytes(cluster, engine))
             for engine in engines_to_try(request, gpu=True)
         }
-        self.timers = {e: Timer(sizer.shape, request.measured) for e, sizer in self.sizers.items()}
+        self._timers = {e: Timer(sizer.shape, request.measured) for e, sizer in self.sizers.items()}
         device = request.rules.device
         any_gpu = any(node.gpus for node in cluster.nodes)
         self.wants_gpu = device == "gpu" or (device != "cpu" and any_gpu)
@@ -84,11 +85,15 @@ class PlanningJob:
     def has_files(self, node: NodeState) -> bool:
         return self.request.nodes is None or node.view.name in self.request.nodes
 
+    def times(self, device_set: DeviceSet, launch: Launch) -> Times:
+        speeds = device_set.nodes[0].view.engines[launch.engine].speeds
+        return self._timers[launch.engine].times(launch, len(device_set.nodes), speeds)
+
     def request_s(self, sizer: Sizer, frame: Frame, machine: Machine) -> float:
         """The time of a typical request with nothing offloaded."""
         key = (sizer.engine, frame, machine)
         if (seconds := self._request_s.get(key)) is None:
-            launch = sizer.size(sizer.whole_step(0, frame), frame).launch
+            launch = sizer.whole(frame).launch
             seconds = self._request_s[key] = typical_request_s(sizer.shape, launch, machine)
         return seconds
 

@@ -1,9 +1,10 @@
 """Builds a `Refusal`: what is in the way, need against room, and a setting that would fit."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import floor
+from operator import itemgetter
 from typing import Any
 
 from fit.engines import preferred_engines
@@ -103,7 +104,7 @@ def _tightest(
 
 def _shortfalls(job: PlanningJob, scope: int) -> list[Shortfall]:
     """The closest miss of a whole launch comes first, then the closest of each other shape."""
-    misses = []
+    ranked = []
     for device_set in _widest_sets(job, scope):
         level, rooms = device_set.levels - 1, device_set.rooms(scope)
         if device_set.offload is not None:
@@ -119,15 +120,11 @@ def _shortfalls(job: PlanningJob, scope: int) -> list[Shortfall]:
             needs = zip(device_set.devices, device_set.even(level).device_bytes, strict=True)
             shares = [MemoryNeed((device.pool,), size) for device, size in needs]
             miss = _tightest(device_set.kind, miss.context, shares, rooms)
-        misses.append((device_set.offload is not None, miss))
-    misses.sort(key=lambda m: (m[0], (m[1].need_bytes <= m[1].room_bytes), _gap(m[1])))
-    firsts = {miss.shape: miss for _, miss in reversed(misses)}
-    ordered = [miss for _, miss in misses if miss is firsts[miss.shape]]
-    return ordered + [miss for _, miss in misses if miss is not firsts[miss.shape]]
-
-
-def _gap(miss: Shortfall) -> int:
-    return miss.need_bytes - miss.room_bytes
+        gap = miss.need_bytes - miss.room_bytes
+        ranked.append(((device_set.offload is not None, gap <= 0, gap), miss))
+    misses = [miss for _, miss in sorted(ranked, key=itemgetter(0))]
+    closest = {miss.shape: miss for miss in reversed(misses)}
+    return sorted(misses, key=lambda miss: miss is not closest[miss.shape])
 
 
 def _widest_sets(job: PlanningJob, scope: int) -> Iterator[DeviceSet]:
@@ -217,16 +214,17 @@ def _obstacle(job: PlanningJob) -> tuple[Obstacle, str]:
     return "cpu_only_build" if job.wants_gpu else "gpu_only_build", " and ".join(able)
 
 
+def _varied(job: PlanningJob, **changes: Any) -> PlanningJob:
+    """The same job with some of the model's rules changed."""
+    request = replace(job.request, rules=replace(job.request.rules, **changes))
+    return PlanningJob(job.cluster, request, job.policy)
+
+
 def _suggest(job: PlanningJob) -> Suggestion | None:
     """The first change of one setting that would place the model, trying the mildest first."""
-    whole_job, rules = job, job.request.rules
+    on_all_nodes, rules = job.request, job.request.rules
     request = replace(job.request, nodes=_roomiest_nodes(job))
     job = PlanningJob(job.cluster, request, job.policy)
-
-    def varied(**changes: Any) -> PlanningJob:
-        return PlanningJob(
-            job.cluster, replace(request, rules=replace(rules, **changes)), job.policy
-        )
 
     def launched(other: PlanningJob) -> NewInstance | None:
         starts = [o.action for o in search(other, EVICTING) if isinstance(o.action, NewInstance)]
@@ -234,38 +232,37 @@ def _suggest(job: PlanningJob) -> Suggestion | None:
 
     least = min([sizer.least_context for sizer in job.sizers.values()])
     if max(LEAST_USEFUL_CONTEXT, request.min_context) < least:
-        shorter = varied(context_min=LEAST_USEFUL_CONTEXT, context_max=least, offload="never")
+        shorter = _varied(job, context_min=LEAST_USEFUL_CONTEXT, context_max=least, offload="never")
         if start := launched(shorter):
             return Suggestion(key="context", value=start.layout.sized.launch.context)
     if rules.kv_type in ("f16", "bf16"):
         hosts = job.gpu_hosts + job.cpu_hosts
         for kv_type in sorted({host.sizer.description.eight_bit_kv_type for host in hosts}):
-            if fits(varied(kv_type=kv_type), EVICTING, *_WHOLE):
+            if fits(_varied(job, kv_type=kv_type), EVICTING, *_WHOLE):
                 return Suggestion(key="kv_type", value=kv_type)
     if rules.fixes_layers:
-        return _looser_layers(job, varied)
+        return _looser_layers(job)
     if rules.offload != "eager" and fits(job, EVICTING, candidates.offloaded):
-        value = "auto" if launched(varied(offload="auto")) else "eager"
+        value = "auto" if launched(_varied(job, offload="auto")) else "eager"
         return Suggestion(key="offload", value=value)
     if rules.offload != "never":
         if (context := _context_with_offload(job, least)) is not None:
             return Suggestion(key="context", value=context)
-        if start := launched(varied(min_gpu_share=0.0)):
+        if start := launched(_varied(job, min_gpu_share=0.0)):
             sizer = start.device_set.sizer
             share = sizer.description.gpu_share(sizer.shape, start.layout.sized.launch)
             return Suggestion(key="min_gpu_share", value=floor(share * 100) / 100)
     if not (job.policy.split_across_nodes or rules.gpus) and len(job.cluster.nodes) > 1:
-        trusting = PlanningJob(
-            job.cluster, whole_job.request, replace(job.policy, split_across_nodes=True)
-        )
-        if launched(trusting):
+        trusting = replace(job.policy, split_across_nodes=True)
+        if launched(PlanningJob(job.cluster, on_all_nodes, trusting)):
             return Suggestion(key="policy.trusted_network", value="<your network>")
-    if job.wants_gpu and not rules.gpus and fits(varied(device="any"), EVICTING, candidates.on_cpu):
+    held_to_gpus = job.wants_gpu and not rules.gpus
+    if held_to_gpus and fits(_varied(job, device="any"), EVICTING, candidates.on_cpu):
         return Suggestion(key="device", value="any")
     return None
 
 
-def _looser_layers(job: PlanningJob, varied: Callable[..., PlanningJob]) -> Suggestion | None:
+def _looser_layers(job: PlanningJob) -> Suggestion | None:
     """The value of `cpu_moe`, or else of `gpu_layers`, that fits and is nearest to the user's."""
     layers = max([sizer.shape.layers for sizer in job.sizers.values()])
     rules = job.request.rules
@@ -276,7 +273,7 @@ def _looser_layers(job: PlanningJob, varied: Callable[..., PlanningJob]) -> Sugg
     for key, values in choices.items():
 
         def fits_with(value: int, key: str = key) -> bool:
-            return fits(varied(**{key: value}), EVICTING, *_WHOLE)
+            return fits(_varied(job, **{key: value}), EVICTING, *_WHOLE)
 
         if (at := bisect_left(values, True, key=fits_with)) < len(values):
             return Suggestion(key=key, value=values[at])
@@ -301,11 +298,9 @@ def _roomiest_nodes(job: PlanningJob) -> frozenset[str]:
 
 def _context_with_offload(job: PlanningJob, least: int) -> int | None:
     """Halves the context until an offload fits: a long KV cache can crowd out `min_gpu_share`."""
-    request = job.request
     context = least // 2 // CONTEXT_STEP * CONTEXT_STEP
-    while context >= max(4 * LEAST_USEFUL_CONTEXT, request.min_context):
-        rules = replace(request.rules, context_min=context, context_max=context)
-        if search(PlanningJob(job.cluster, replace(request, rules=rules), job.policy), EVICTING):
+    while context >= max(4 * LEAST_USEFUL_CONTEXT, job.request.min_context):
+        if search(_varied(job, context_min=context, context_max=context), EVICTING):
             return context
         context = context // 2 // CONTEXT_STEP * CONTEXT_STEP
     return None

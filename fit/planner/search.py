@@ -64,16 +64,15 @@ def fits(job: PlanningJob, scope: int, *sources: CandidateSource) -> bool:
 class _PlanSearch:
     def __init__(self, job: PlanningJob, scope: int) -> None:
         self._job = job
-        self._outlook = scope
+        self._scope = scope
         self._options: list[Option] = []
         self._best_s = inf
         self._move_s = 0.0
+        """The extra cost of evicting for a new instance while the model is parked elsewhere."""
         self._set_costs: dict[DeviceSet, tuple[float, float, float]] = {}
         displaced = job.cluster.displaced.values()
         self._displaced_cost_s = sum([resident.stop_s for resident in displaced])
-        self._displaced_drain_s = max(
-            [resident.view.drain_s for resident in displaced], default=0.0
-        )
+        self._displaced_drain_s = max([each.view.drain_s for each in displaced], default=0.0)
 
     def run(self) -> list[Option]:
         job = self._job
@@ -83,13 +82,11 @@ class _PlanSearch:
                 if self._wake_will_do(resident.view.placement):
                     return self._sorted_options()
         if job.gpu_hosts:
+            found = self._price_best(candidates.on_one_gpu, DEVICES_PRICED)
+            if self._may_improve() and not self._one_gpu_will_do(found):
+                splits = candidates.on_spare_gpus if found else candidates.on_several_gpus
+                found |= self._price_best(splits, NODES_PRICED)
             whole = (candidates.on_one_gpu, candidates.on_several_gpus)
-            found = self._price_best(whole[0], DEVICES_PRICED)
-            one_will_do = self._one_gpu_will_do(found)
-            if self._may_improve() and not one_will_do:
-                found |= self._price_best(
-                    candidates.on_spare_gpus if found else whole[1], NODES_PRICED
-                )
             too_large = not found and self._never_whole(*whole)
             offload = job.request.rules.offload
             if (offload == "eager" and self._may_improve()) or (offload == "auto" and too_large):
@@ -139,20 +136,16 @@ class _PlanSearch:
         when they gave some back.
         """
         job = self._job
-        if self._outlook == EMPTIED:
+        if self._scope == EMPTIED:
             return True
-        if (
-            self._outlook < AFTER_WAIT
-            and job.cluster.any_protected
-            and fits(job, AFTER_WAIT, *whole)
-        ):
+        if self._scope < AFTER_WAIT and job.cluster.any_protected and fits(job, AFTER_WAIT, *whole):
             return False
         return not fits(job, BARE, *whole) or fits(job, BARE_BUT_FIXED, *whole)
 
     def _price_best(self, source: CandidateSource, most: int) -> bool:
         """Prices up to `most` candidates. True if any fits, even at too high a cost to keep."""
         found = 0
-        for candidate in sorted(source(self._job, self._outlook), key=attrgetter("rank")):
+        for candidate in sorted(source(self._job, self._scope), key=attrgetter("rank")):
             found += sum(map(self._price, candidate.device_sets())) > 0
             if found == most:
                 break
@@ -160,7 +153,7 @@ class _PlanSearch:
 
     def _price(self, device_set: DeviceSet) -> bool:
         """Adds the options on one device set, and says whether the model fits there."""
-        reach = device_set.rooms(self._outlook)
+        reach = device_set.rooms(self._scope)
         top = device_set.first_level(reach)
         if top == device_set.levels:
             return False
@@ -172,9 +165,8 @@ class _PlanSearch:
                 if launch not in tried:
                     tried.add(launch)
                     cost = self._cost(device_set, launch, eviction)
-                    self._add_option(
-                        cost, eviction, NewInstance(device_set, layout), layout.needs()
-                    )
+                    start = NewInstance(device_set, layout)
+                    self._add(Option(cost, cost.total_s, eviction, start, layout.needs()))
                 if not eviction.moves:
                     return True
         return bool(tried) or (self._best_s < inf and device_set.best(reach, top) is not None)
@@ -192,7 +184,7 @@ class _PlanSearch:
         # Each level also takes more RAM, which sets the last one.
         rooms = dict(device_set.rooms(NOW))
         levels = {top, device_set.first_level(rooms)}
-        residents = cheapest_first([device.pool for device in device_set.devices], self._outlook)
+        residents = cheapest_first([device.pool for device in device_set.devices], self._scope)
         for resident in residents[:OFFLOAD_VICTIMS_TRIED]:
             for pool in rooms.keys() & resident.frees.keys():
                 rooms[pool] += resident.frees[pool]
@@ -208,7 +200,7 @@ class _PlanSearch:
         if floor_s >= cutoff_s:
             return
         needs = device_set.needs(level)
-        if (eviction := choose_victims(needs, self._outlook, waiters, cutoff_s - floor_s)) is None:
+        if (eviction := choose_victims(needs, self._scope, waiters, cutoff_s - floor_s)) is None:
             return
         rooms = eviction.rooms(device_set.pools)
         reached = device_set.first_level(rooms)
@@ -221,16 +213,15 @@ class _PlanSearch:
             exact = not combined and layout.level == level
             yield layout, eviction if exact else trim_victims(eviction, layout.needs(), waiters)
         if combined and (layout is None or layout.level > level):
-            yield from self._with_slack(
-                device_set, level, needs, self._cutoff_s(device_set) - floor_s
-            )
+            budget_s = self._cutoff_s(device_set) - floor_s
+            yield from self._with_slack(device_set, level, needs, budget_s)
 
     def _with_slack(
         self, device_set: DeviceSet, level: int, needs: list[MemoryNeed], cutoff_s: float
     ) -> Iterator[tuple[DeviceLayout, Eviction]]:
         """Retries a split whose layers did not fit: with room for one more layer on each GPU, and
         then with all the room in the scope."""
-        scope, waiters = self._outlook, self._job.prices.waiters
+        scope, waiters = self._scope, self._job.prices.waiters
         devices, size = needs[0]
         slack = len(devices) * size // device_set.step(level).layers
         roomier = MemoryNeed(devices, min(size + slack, needs[0].room_bytes(scope)))
@@ -247,11 +238,7 @@ class _PlanSearch:
 
     def _cost(self, device_set: DeviceSet, launch: Launch, eviction: Eviction) -> Cost:
         sizer, prices = device_set.sizer, self._job.prices
-        start_s = (
-            self._job.timers[sizer.engine]
-            .times(launch, len(device_set.nodes), device_set.speeds)
-            .start_s
-        )
+        start_s = self._job.times(device_set, launch).start_s
         # Only an offload's speed depends on its level, so other sets are priced once.
         if device_set.offload is not None or device_set not in self._set_costs:
             self._set_costs[device_set] = self._set_cost(device_set, launch)
@@ -310,10 +297,9 @@ class _PlanSearch:
             more = part.claims.get(key, 0) - resident.frees.get(pool, 0)
             if more > 0 and not pool.known:
                 return
-            needs.append(
-                MemoryNeed((pool,), pool.displaced_bytes + (more if more > 0 else min(0, room)))
-            )
-        if (eviction := choose_victims(needs, self._outlook, prices.waiters)) is None:
+            size = more if more > 0 else min(0, room)
+            needs.append(MemoryNeed((pool,), pool.displaced_bytes + size))
+        if (eviction := choose_victims(needs, self._scope, prices.waiters)) is None:
             return
         devices = [device for device in node.gpus if device.gpu and device.gpu.key in part.gpus]
         machine = machine_of(node.view, [gpu for _, gpu in devices if gpu])
@@ -325,14 +311,8 @@ class _PlanSearch:
             context_s=prices.context_s(launch.context, sizer.full_context, placement.start_s),
             victims_s=eviction.victims_s,
         )
-        self._add_option(cost, eviction, resident, needs)
+        self._add(Option(cost, cost.total_s, eviction, resident, needs))
 
-    def _add_option(
-        self,
-        cost: Cost,
-        eviction: Eviction,
-        action: NewInstance | ResidentCost,
-        needs: Sequence[MemoryNeed],
-    ) -> None:
-        self._options.append(Option(cost, cost.total_s, eviction, action, needs))
-        self._best_s = min(self._best_s, cost.total_s)
+    def _add(self, option: Option) -> None:
+        self._options.append(option)
+        self._best_s = min(self._best_s, option.total_s)

@@ -61,12 +61,10 @@ def sizer_for(engine: Engine, request: FitRequest, gpu_excess_bytes: int = 0) ->
     own = {launch: seen for launch, seen in request.measured.items() if launch.engine is engine}
     measured = frozenset((launch, seen.gpu_bytes, seen.host_bytes) for launch, seen in own.items())
     kv_scale = max([seen.kv_scale or 1.0 for seen in own.values()], default=1.0)
-    rules = request.rules
-    if (ubatch := max([seen.ubatch or 0 for seen in own.values()], default=0)) > (
-        rules.ubatch or 0
-    ):
+    ubatch = max([seen.ubatch or 0 for seen in own.values()], default=0)
+    shape, rules = request.shapes[engine], request.rules
+    if ubatch > (rules.ubatch or 0):
         rules = replace(rules, ubatch=ubatch)
-    shape = request.shapes[engine]
     return _cached_sizer(engine, shape, rules, wanted, measured, gpu_excess_bytes, kv_scale)
 
 
@@ -76,7 +74,7 @@ def whole_gpu_bytes(model: FitRequest) -> int:
         if engine in model.shapes:
             sizer, frame = sizer_for(engine, model), Frame(stages=1)
             if not sizer.problem(frame):
-                return sum(sizer.size(sizer.whole_step(0, frame), frame).device_bytes)
+                return sum(sizer.whole(frame).device_bytes)
     return max((shape.weight_bytes for shape in model.shapes.values()), default=0)
 
 
@@ -149,6 +147,9 @@ class Sizer:
             return Step(context, self.gpu_layers, self.cpu_moe)
         return Step(context, self.all_layers if frame.stages else 0)
 
+    def whole(self, frame: Frame, level: int = 0) -> Sized:
+        return self.size(self.whole_step(level, frame), frame)
+
     def offload_steps(self, context: int, frame: Frame, experts: bool) -> list[Step]:
         key = (context, frame, experts)
         if key not in self._offload_steps:
@@ -160,11 +161,11 @@ class Sizer:
 
     def problem(self, frame: Frame) -> str | None:
         if frame not in self._problems:
-            if frame.stages > min(self.shape.layers, self.whole_step(0, frame).layers):
+            step = self.whole_step(0, frame)
+            if frame.stages > min(self.shape.layers, step.layers):
                 self._problems[frame] = "there are more devices than layers"
             else:
-                launch = self._launch(self.whole_step(0, frame), frame, None)
-                self._problems[frame] = launch_problem(self.shape, launch)
+                self._problems[frame] = launch_problem(self.shape, self._launch(step, frame, None))
         return self._problems[frame]
 
     def size(self, step: Step, frame: Frame, layers: tuple[int, ...] | None = None) -> Sized:

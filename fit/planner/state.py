@@ -99,21 +99,21 @@ class PoolState:
         self.view = view
         self.known = view.free_bytes is not None
         self.claimed = self.taken = 0
+        """The residents' claims, and the part of those that they were seen to hold."""
         self.residents: list[ResidentCost] = []
         self.displaced_bytes = 0
         self.replicas = 0
         self.requests_per_s = self.parked_per_s = 0.0
+        """The traffic of all the residents, and of those that are parked."""
         self.rooms: tuple[int, ...] = ()
 
     def compute_rooms(self, policy: FitPolicy) -> None:
         freed = [0, 0, 0, 0]
-        requests_per_s = 0.0
         for resident in self.residents:
             freed[resident.scope] += resident.frees[self]
-            requests_per_s += resident.view.requests_per_s
+            self.requests_per_s += resident.view.requests_per_s
             if resident.view.parked:
                 self.parked_per_s += resident.view.requests_per_s
-        self.requests_per_s = requests_per_s
         bare = capacity_bytes(self.view, policy)
         room = room_bytes(self.view, [(self.claimed, self.taken)], policy)
         now = NO_ROOM if room is None else room + self.displaced_bytes

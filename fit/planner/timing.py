@@ -36,12 +36,8 @@ class Timer:
         if not self._measured:
             return modelled
         own = _seconds(self._measured.get(launch, _UNSEEN))
-        times = Times._make(
-            model * ratio if seen is None else seen
-            for seen, model, ratio in zip(
-                own, modelled, self._ratios_of(launch, speeds), strict=True
-            )
-        )
+        rows = zip(own, modelled, self._ratios_of(launch, speeds), strict=True)
+        times = Times._make(model * ratio if seen is None else seen for seen, model, ratio in rows)
         if launch.uses_gpu:
             return times
         # A CPU engine's measured wake is too short: the weights are read back by the next request.
@@ -54,11 +50,10 @@ class Timer:
             ratios: list[list[float]] = [[] for _ in Times._fields]
             for other, seen in self._measured.items():
                 if other.engine is launch.engine and other.uses_gpu == on_gpu:
-                    rows = zip(
-                        ratios, _seconds(seen), self._modelled(other, 1, speeds), strict=True
-                    )
-                    for column, seconds, model in rows:
-                        column += [] if seconds is None or not model else [seconds / model]
+                    modelled = self._modelled(other, 1, speeds)
+                    for at, seconds in enumerate(_seconds(seen)):
+                        if seconds is not None and modelled[at]:
+                            ratios[at].append(seconds / modelled[at])
             self._ratios[key] = [sorted(each or [1.0])[len(each) // 2] for each in ratios]
         return self._ratios[key]
 

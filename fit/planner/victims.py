@@ -147,9 +147,9 @@ def _choices(
         if sum(taken) < min(0, deficits[index]):
             for pool in need.pools:
                 for resident in pool.residents:
-                    if resident.view.parked and resident.scope <= scope:
-                        if resident not in residents:
-                            choices.append(_moves(resident, needs, scope, waiters))
+                    usable = resident.view.parked and resident.scope <= scope
+                    if usable and resident not in residents:
+                        choices.append(_moves(resident, needs, scope, waiters))
                         residents[resident] = None
 
     short = [(index, deficit) for index, deficit in enumerate(deficits) if deficit > 0]
@@ -188,13 +188,8 @@ def _moves(
             if max(gains := _gains(frees, needs)) > 0:
                 moves.append(Move(resident, tier, frees, gains, cost_s, drain_s))
     moves.sort(key=attrgetter("cost_s"))
-    stop = Move(
-        resident, None, resident.frees, _gains(resident.frees, needs), resident.stop_s, drain_s
-    )
-    return [*moves, stop]
-
-
-_Chain = tuple[Move, "_Chain"] | None
+    gains = _gains(resident.frees, needs)
+    return [*moves, Move(resident, None, resident.frees, gains, resident.stop_s, drain_s)]
 
 
 def _cheapest(
@@ -215,32 +210,27 @@ def _cheapest(
 
     best = None
     steps += 3 * count
-    stack: list[tuple[int, tuple[int, ...], float, float, _Chain]] = [(0, deficits, 0.0, 0.0, None)]
+    stack: list[tuple[int, tuple[int, ...], float, float, tuple[Move, ...]]]
+    stack = [(0, deficits, 0.0, 0.0, ())]
     while stack and steps:
         steps -= 1
-        index, short, cost_s, drain_s, chain = stack.pop()
+        index, short, cost_s, drain_s, moved = stack.pop()
         budget_s = cutoff_s - cost_s - drain_s
         if max(short) <= 0:
             if budget_s > 0:
-                best, cutoff_s = chain, cost_s + drain_s
+                best, cutoff_s = moved, cost_s + drain_s
         elif (
             least_s[index] < budget_s
             and short[main] * byte_s[index] < budget_s
             and all(map(le, short, reachable[index]))
         ):
-            stack.append((index + 1, short, cost_s, drain_s, chain))
+            stack.append((index + 1, short, cost_s, drain_s, moved))
             for move in reversed(choices[index]):
                 if max(map(min, move.gains, short)) > 0 or move.resident.view.parked:
                     after = tuple(map(sub, short, move.gains))
                     wait_s = max(drain_s, move.drain_s)
-                    stack.append((index + 1, after, cost_s + move.cost_s, wait_s, (move, chain)))
-    if best is None:
-        return None
-    found = []
-    while best is not None:
-        found.append(best[0])
-        best = best[1]
-    return found
+                    stack.append((index + 1, after, cost_s + move.cost_s, wait_s, (move, *moved)))
+    return None if best is None else list(best)
 
 
 def _without_spares(moves: list[Move], deficits: tuple[int, ...]) -> list[Move]:

@@ -63,15 +63,14 @@ def _occupied(spec: NodeSpec, name: str, catalogue: Catalogue, shapes_of: Shapes
             node = _with_resident(node, at, spec.running[at], request, outcome.placement)
         return node
 
-    attempts: list[tuple[FitPolicy, bool, Offload]] = [
-        (policy, False, "never"),
-        (no_headroom, False, "never"),
-        (no_headroom, True, "never"),
-        (policy, False, "auto"),
-    ]
-    for attempt, least, offload in attempts:
-        with suppress(_DoesNotRunError):
-            return filled(attempt, least=least, offload=offload)
+    with suppress(_DoesNotRunError):
+        return filled(policy, least=False, offload="never")
+    with suppress(_DoesNotRunError):
+        return filled(no_headroom, least=False, offload="never")
+    with suppress(_DoesNotRunError):
+        return filled(no_headroom, least=True, offload="never")
+    with suppress(_DoesNotRunError):
+        return filled(policy, least=False, offload="auto")
     return filled(no_headroom, least=True, offload="auto")
 
 

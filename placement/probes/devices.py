@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,33 +36,24 @@ def open_card(nvml: Any, index: int) -> list[NvidiaDevice]:
     """The card, or its instances if MIG is on. Raises `NVMLError`."""
     handle = nvml.nvmlDeviceGetHandleByIndex(index)
     uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
-    capability = _compute_capability(nvml, handle)
+    card = NvidiaDevice(
+        uuid=uuid,
+        index=index,
+        card_uuid=uuid,
+        name=name,
+        handle=handle,
+        compute_capability=_compute_capability(nvml, handle),
+    )
     if not _mig_enabled(nvml, handle):
-        card = NvidiaDevice(
-            uuid=uuid,
-            index=index,
-            card_uuid=uuid,
-            name=name,
-            handle=handle,
-            integrated=any(word in _INTEGRATED_NAMES for word in name.split()),
-            bandwidth_bytes_s=_bandwidth_bytes_s(nvml, handle),
-            compute_capability=capability,
-        )
-        return [card]
+        integrated = any(word in _INTEGRATED_NAMES for word in name.split())
+        bandwidth = _bandwidth_bytes_s(nvml, handle)
+        return [replace(card, integrated=integrated, bandwidth_bytes_s=bandwidth)]
     instances = []
     for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         with suppress(nvml.NVMLError_NotFound):  # The slots in use can have gaps.
             part = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
-            instances.append(
-                NvidiaDevice(
-                    uuid=nvml.nvmlDeviceGetUUID(part),
-                    index=index,
-                    card_uuid=uuid,
-                    name=nvml.nvmlDeviceGetName(part),
-                    handle=part,
-                    compute_capability=capability,
-                )
-            )
+            part_uuid, part_name = nvml.nvmlDeviceGetUUID(part), nvml.nvmlDeviceGetName(part)
+            instances.append(replace(card, uuid=part_uuid, name=part_name, handle=part))
     return instances or [unopened(index, f"{name} in MIG mode with no instance")]
 
 

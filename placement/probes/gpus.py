@@ -8,7 +8,7 @@ from typing import Any
 
 from fit.units import MiB
 from placement.probes import devices
-from placement.probes.devices import NvidiaDevice
+from placement.probes.devices import JETSON, NvidiaDevice
 from placement.probes.kernel import read
 from placement.probes.processes import group_of
 
@@ -29,9 +29,7 @@ class GpuReading:
 class Gpus:
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._nvml: Any = import_module(
-            "pynvml"
-        )  # Imported late: most commands need not pay 50 ms.
+        self._nvml: Any = import_module("pynvml")  # Here, to spare most commands its 50 ms.
         self._setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._initialised = False
         self._found: list[NvidiaDevice] = []
@@ -82,9 +80,7 @@ class Gpus:
 
     def _without_nvml(self, error: Exception) -> list[NvidiaDevice]:
         if devices.is_jetson(self._root):
-            return [
-                NvidiaDevice(uuid=devices.JETSON, index=0, name="NVIDIA Jetson", integrated=True)
-            ]
+            return [NvidiaDevice(uuid=JETSON, index=0, name="NVIDIA Jetson", integrated=True)]
         if isinstance(error, self._nvml.NVMLError_LibraryNotFound):
             present = devices.has_device_files(self._root)
         elif isinstance(error, self._nvml.NVMLError_DriverNotLoaded):

@@ -85,6 +85,7 @@ async def test_the_prompt_cache_stays_within_its_charge(tmp_path):
     await assert_covers_the_peak(order, tmp_path, lengths)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the llama-cpp-python extra")
 async def test_the_total_covers_llama_cpp_python(tiny, tmp_path):
     await assert_covers_the_peak(order_for(tiny, engine=Engine.LLAMA_CPP_PYTHON), tmp_path)

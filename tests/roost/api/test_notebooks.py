@@ -15,6 +15,8 @@ from tests.roost.api.running import NOTEBOOKS, executed
 from tests.support.models import smol_gguf
 from tests.support.running import MARK, alive, eventually
 
+pytestmark = pytest.mark.slow
+
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 CHECKS = {

@@ -25,6 +25,8 @@ from tests.support.traffic import (
     ready,
 )
 
+pytestmark = pytest.mark.slow
+
 STOP_S = 10
 
 

@@ -15,7 +15,7 @@ def run(*command):
     subprocess.run([sys.executable, "-m", *command], check=True, capture_output=True)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.optin)])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_roost_serves_the_shipped_catalogue(tmp_path, source):
     requirement = f"git+file://{ROOT}"
     if source == "wheel":

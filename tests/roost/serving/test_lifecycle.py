@@ -16,6 +16,8 @@ from tests.support.loopback import hosts_tried, watch_hosts
 from tests.support.running import Roost, alive, eventually
 from tests.support.standins import write_standin
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def catalogue(tmp_path_factory):
@@ -53,7 +55,11 @@ def test_the_default_run_keeps_to_loopback_and_remembers_what_it_measured(tmp_pa
         ]
         # Serve opens one gRPC port on each replica, on every interface, behind Ray's token.
         assert exposed in ([], [runner])
-        assert not [p for p in roost.processes() if "dashboard.py" in "".join(p.cmdline())]
+        commands = " ".join(word for process in roost.processes() for word in process.cmdline())
+        assert "raylet" in commands
+        assert not [
+            name for name in ("dashboard.py", "/monitor.py", "/log_monitor.py") if name in commands
+        ]
         assert roost.command("down").returncode == 0
         assert roost.process.wait(10) == 0
 

@@ -2,7 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from serve_apps.engines.llama_cpp.installed import Program
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_cuda_build_is_known_as_one_every_time(dry_server, monkeypatch):

@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
+import pytest
+
 from tests.serve_apps.dry_gpu.test_placements import run_as_planned
 from tests.support.loras import write_lora
 from tests.support.standins import SHAPES
+
+pytestmark = pytest.mark.slow
 
 
 def test_fixed_layers_and_experts_run_on_the_named_card(machine, standin):

@@ -1,6 +1,7 @@
 """A new CUDA build is tried on each kind of card, and a running Roost then starts to use it."""
 
 import msgspec
+import pytest
 
 from fit.units import GiB
 from placement.probes import Prober
@@ -10,6 +11,8 @@ from tests.support.fake_nvml import FakeNvml, card
 from tests.support.llama_server_shim import write_program
 from tests.support.running import Roost, eventually
 from tests.support.traffic import chat_body, post
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_running_roost_takes_up_a_new_build_on_each_of_its_mig_instances(

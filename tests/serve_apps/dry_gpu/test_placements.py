@@ -14,6 +14,8 @@ from tests.support.running import alive, eventually
 from tests.support.standins import write_projector
 from tests.support.traffic import PROMPT, await_instance, chat_body, post, ready, send
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE_BYTES = 100 * MiB
 LONG = PROMPT * 20
 """More than a batch, as a stand-in's tokens are bytes."""

@@ -4,11 +4,15 @@ import random
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import pytest
+
 from fit.engines import DESCRIPTIONS
 from fit.launch import Engine, Launch
 from fit.units import MiB
 from tests.support.standins import shape_of
 from tests.support.traffic import PROMPT, chat_body, post
+
+pytestmark = pytest.mark.slow
 
 LAYERS = {"llama3.2-3b": 14, "gemma3-12b": 6, "qwen3-30b-a3b": 4, "qwen3.5-9b": 4, "gpt-oss-20b": 2}
 TOLERANCE_BYTES = 100 * MiB

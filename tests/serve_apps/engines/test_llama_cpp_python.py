@@ -25,6 +25,8 @@ from tests.support.engines import CHAT, chat, load, order_for, post, request, te
 from tests.support.models import minilm_gguf, smol_gguf
 from tests.support.standins import SHAPES, WINDOW, write
 
+pytestmark = pytest.mark.slow
+
 COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"
 
 

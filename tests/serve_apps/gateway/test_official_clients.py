@@ -161,8 +161,10 @@ def test_an_image_goes_through_the_projector(roost, claude):
             chat_body("tiny", output_config={"format": {"type": "json_schema", "schema": CITY}}),
             "output_config.format",
         ),
-        ("chat/completions", chat_body("python", tools=TOOLS), "`tools`"),
-        ("messages", chat_body("python"), "/v1/messages"),
+        pytest.param(
+            "chat/completions", chat_body("python", tools=TOOLS), "`tools`", marks=pytest.mark.slow
+        ),
+        pytest.param("messages", chat_body("python"), "/v1/messages", marks=pytest.mark.slow),
     ],
 )
 def test_what_an_engine_lacks_is_refused_by_name(roost, path, body, named):

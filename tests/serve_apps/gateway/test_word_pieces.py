@@ -28,7 +28,7 @@ def require(roost, model):
         pytest.skip("llama-cpp-python is not installed")
 
 
-@pytest.mark.parametrize("model", ["embed", "python-embed"])
+@pytest.mark.parametrize("model", ["embed", pytest.param("python-embed", marks=pytest.mark.slow)])
 def test_a_text_gets_the_vector_of_its_true_ids(roost, ids_of, model):
     require(roost, model)
     true = roost.openai.embeddings.create(model="ids", input=[ids_of(text) for text in SCRIPTS])
@@ -86,7 +86,9 @@ def test_the_text_that_is_left_to_llama_cpp_is_what_it_gets_right(roost, ids_of)
     [
         ("embed", {"truncate": True}, slice(510)),
         ("embed", {"truncate_prompt_tokens": 12, "truncation_side": "left"}, slice(-10, None)),
-        ("python-embed", {"truncate_prompt_tokens": 12}, slice(10)),
+        pytest.param(
+            "python-embed", {"truncate_prompt_tokens": 12}, slice(10), marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_text_is_cut_only_as_the_request_says(roost, ids_of, model, asked, kept):

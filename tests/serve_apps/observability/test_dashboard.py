@@ -23,6 +23,8 @@ from tests.serve_apps.observability.cases import (
 )
 from tests.support.running import eventually
 
+pytestmark = pytest.mark.slow
+
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),

@@ -26,7 +26,7 @@ from tests.support.loopback import hosts_tried, watch_hosts
 from tests.support.running import alive, eventually
 from tests.support.standins import write_standin
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")

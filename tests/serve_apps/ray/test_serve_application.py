@@ -20,7 +20,7 @@ from tests.support.fake_nvml import FakeNvml, card
 from tests.support.running import eventually, free_port
 from tests.support.standins import write_standin
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 SECRET = "a-prompt-that-no-log-may-hold"
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 NEIGHBOURS = """

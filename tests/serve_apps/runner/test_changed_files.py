@@ -12,6 +12,8 @@ from tests.support.models import safetensors_folder, smol_gguf
 from tests.support.running import eventually
 from tests.support.traffic import error_ending, open_stream, ready
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def other(tmp_path_factory):

@@ -23,6 +23,8 @@ from tests.support.traffic import (
     send,
 )
 
+pytestmark = pytest.mark.slow
+
 IMPATIENT = {"stall_timeout": STALL_S}
 
 

@@ -32,6 +32,8 @@ from tests.support.traffic import (
     send,
 )
 
+pytestmark = pytest.mark.slow
+
 CARD_BYTES = 8 * GiB
 WORTH_PARKING_S = 1.5
 """An engine that starts as fast as it wakes is rightly stopped."""

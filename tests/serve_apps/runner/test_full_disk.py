@@ -13,6 +13,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.running import Roost, eventually
 from tests.support.traffic import apply, await_instance, chat_body, post, ready
 
+pytestmark = pytest.mark.slow
+
 PRIVATE_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 
 

@@ -15,6 +15,8 @@ from tests.support.running import alive, eventually
 from tests.support.standins import SHAPES, write
 from tests.support.traffic import await_instance, chat_body, post, ready
 
+pytestmark = pytest.mark.slow
+
 HOG = (
     "import sys\nheld = []\nfor size in sys.stdin: held.append(b'x' * int(size)); print(flush=True)"
 )

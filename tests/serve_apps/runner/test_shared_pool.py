@@ -9,6 +9,8 @@ import pytest
 from tests.support.running import eventually
 from tests.support.traffic import await_instance, chat_body, open_stream, post
 
+pytestmark = pytest.mark.slow
+
 CONTEXT = 512
 
 

@@ -14,6 +14,8 @@ from fit.units import MiB
 from tests.support.running import eventually
 from tests.support.traffic import await_instance, chat_body, post, ready, send
 
+pytestmark = pytest.mark.slow
+
 COMPLETIONS = "/v1/completions"
 WORD = {"logit_bias": {"300": 100}}
 """Keeps the stand-in's output valid text, with no end."""

@@ -123,6 +123,7 @@ def test_an_engine_that_dies_is_reported_without_its_words(home, tmp_path, few_t
     assert not (home / "speeds").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", ["listed", "empty"])
 def test_a_gpus_larger_context_is_found_and_added_to_plans(
     processes, few_trials, tmp_path, monkeypatch, capsys

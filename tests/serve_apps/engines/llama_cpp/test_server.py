@@ -47,7 +47,7 @@ class TestEmbedded(EngineContract):
         return EngineCase(order=order_for(smol_gguf()))
 
 
-@pytest.mark.optin
+@pytest.mark.slow
 class TestRealBinary(EngineContract):
     @pytest.fixture(scope="class")
     @classmethod

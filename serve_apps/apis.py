@@ -142,8 +142,8 @@ _MEDIA = (
     Api(path="/v1/images/variations", task="image", needs=("model",), form=True),
 )
 
-_OWN = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, RERANK, *_MEDIA)
-APIS = {api.path: api for api in (*_OWN, COUNT_TOKENS, TOKENIZE, COMPLETION, INFILL)} | {
+_MAIN = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, RERANK, *_MEDIA)
+APIS = {api.path: api for api in (*_MAIN, COUNT_TOKENS, TOKENIZE, COMPLETION, INFILL)} | {
     "/rerank": RERANK,
     "/v2/rerank": RERANK,
 }

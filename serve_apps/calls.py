@@ -56,12 +56,12 @@ class Call:
         return int(max(limits)) * prompts * choices_asked(self.request)
 
 
-def choices_asked(request: Mapping[str, Any]) -> int:
+def choices_asked(request: Json) -> int:
     count = request.get("n_cmpl", request.get("n"))
     return count if isinstance(count, int) and count > 1 else 1
 
 
-def inputs_of(api: Api, request: Mapping[str, Any]) -> list[Any]:
+def inputs_of(api: Api, request: Json) -> list[Any]:
     """A request's separate inputs, such as texts to embed. A list of token ids is one input."""
     if (given := request.get(api.many) if api.many else None) is None:
         return []

@@ -8,13 +8,11 @@ from functools import partial
 
 from serve_apps.apis import APIS
 from serve_apps.gateway.access import Endpoint, Permission
-from serve_apps.gateway.admin.applying import Applying
-from serve_apps.gateway.admin.keys import add_key, list_keys, revoke_key
-from serve_apps.gateway.admin.operations import Operations
 from serve_apps.gateway.inference import Inference
 from serve_apps.gateway.models import Models
 from serve_apps.gateway.ollama.inference import REQUEST_TYPES, OllamaInference
 from serve_apps.gateway.ollama.listing import OllamaListing
+from serve_apps.gateway.operations import Operations
 from serve_apps.observability.dashboard import Dashboard, lead_to_dashboard
 from serve_apps.observability.handlers import Observability
 
@@ -27,7 +25,7 @@ def endpoints(
 ) -> list[Endpoint]:
     models = Models(operations.catalogue, operations.ask)
     ollama = OllamaInference(inference, models, operations.router)
-    ollama_lists, applying = OllamaListing(models), Applying(operations)
+    ollama_lists = OllamaListing(models)
     ollama_changes = "/api/create /api/copy /api/delete /api/push /api/blobs/{digest}"
     # Methods, paths, permission, handler. A row may list several methods or paths, with spaces.
     table: list[Endpoint] = [
@@ -62,14 +60,14 @@ def endpoints(
         ("POST", "/roost/down", OPERATE, operations.down),
         ("POST", "/roost/drain", OPERATE, operations.drain),
         ("GET", "/roost/logs", OPERATE, operations.logs),
-        ("GET", "/roost/file", OPERATE, applying.file),
-        ("POST", "/roost/apply", CONFIGURE, applying.apply),
-        ("POST", "/roost/apply/dry-run", CONFIGURE, partial(applying.apply, dry_run=True)),
-        ("POST", "/roost/undo", CONFIGURE, applying.undo),
-        ("POST", "/roost/undo/dry-run", CONFIGURE, partial(applying.undo, dry_run=True)),
-        ("GET", "/roost/keys", CONFIGURE, partial(list_keys, operations)),
-        ("POST", "/roost/keys/add", CONFIGURE, partial(add_key, operations)),
-        ("POST", "/roost/keys/revoke", CONFIGURE, partial(revoke_key, operations)),
+        ("GET", "/roost/file", OPERATE, operations.file),
+        ("POST", "/roost/apply", CONFIGURE, operations.apply),
+        ("POST", "/roost/apply/dry-run", CONFIGURE, partial(operations.apply, dry_run=True)),
+        ("POST", "/roost/undo", CONFIGURE, operations.undo),
+        ("POST", "/roost/undo/dry-run", CONFIGURE, partial(operations.undo, dry_run=True)),
+        ("GET", "/roost/keys", CONFIGURE, operations.list_keys),
+        ("POST", "/roost/keys/add", CONFIGURE, operations.add_key),
+        ("POST", "/roost/keys/revoke", CONFIGURE, operations.revoke_key),
     ]
     return [
         (method, path, permission, handler)

@@ -24,9 +24,11 @@ _FOREIGN = (
 class Permission(Enum):
     NOTHING = auto()
     USE = auto()
+    """Inference and status. Any key will do."""
     OPERATE = auto()
+    """Commands such as `roost unload`: the admin key, or see `Keys.admin_operates`."""
     CONFIGURE = auto()
-    """A catalogue names programs to run, so this needs a key even on loopback."""
+    """Needs the admin key even on loopback, since a catalogue names programs to run."""
 
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -65,7 +67,7 @@ class Keys:
     def required(self) -> bool:
         return self.api is not None or self.named is not None
 
-    def check(self, request: web.Request, need: Permission, origins: Collection[str] = ()) -> str:
+    def check(self, request: web.Request, need: Permission, origins: Collection[str]) -> str:
         """Returns the name of the request's key, or raises `ApiError`."""
         if need is Permission.NOTHING:
             return ""

@@ -12,7 +12,7 @@ import numpy as np
 
 from fit.units import KiB
 from placement.config.catalogue import ModelSpec
-from serve_apps.apis import APIS, EMBEDDINGS, RERANK, TOKENIZE
+from serve_apps.apis import APIS, EMBEDDINGS, RERANK, TOKENIZE, Json
 from serve_apps.calls import ApiError, Call, inputs_of
 from serve_apps.gateway.errors import invalid
 from serve_apps.gateway.requests.fields import asks_for_truncation
@@ -42,9 +42,9 @@ class _BatchReply(msgspec.Struct, kw_only=True, omit_defaults=True):
     object: str | None = None
     created: int | None = None
     model: str | None = None
-    usage: dict[str, Any] | None = None
+    usage: Json | None = None
     data: list[_Vector] = []
-    results: list[dict[str, Any]] = []
+    results: list[Json] = []
 
 
 def is_batched(call: Call) -> bool:

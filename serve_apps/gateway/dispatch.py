@@ -26,6 +26,7 @@ class EngineAnswer:
     reply: Reply
     head: bytes
     cold: bool
+    """No route was cached, so the request had to ask the controller."""
 
 
 @dataclass(slots=True)
@@ -40,9 +41,10 @@ class _Attempts:
     """The route of the latest attempt, if it got one."""
     cold: bool = False
     missed: str | None = None
+    """The instance that last missed or failed."""
     misses: int = 0
     failures: int = 0
-    sought_room: bool = False
+    asked_for_larger: bool = False
 
 
 class Dispatcher:
@@ -92,7 +94,7 @@ class Dispatcher:
         call = attempts.call
         while True:
             route = await self._route(attempts, min_context)
-            if route.placement.degraded and not (min_context or attempts.sought_room):
+            if route.placement.degraded and not (min_context or attempts.asked_for_larger):
                 route = await self._with_room_to_answer(attempts, route)
             try:
                 return await self._try(route, call, attempts.cold)
@@ -113,7 +115,7 @@ class Dispatcher:
 
     async def _with_room_to_answer(self, attempts: _Attempts, route: Route) -> Route:
         """Swap `route` for a larger instance, if its context would cut the answer and one fits."""
-        call, placement, attempts.sought_room = attempts.call, route.placement, True
+        call, placement, attempts.asked_for_larger = attempts.call, route.placement, True
         needed = len(call.body) // BYTES_PER_TOKEN + (call.output_tokens or ANSWER_TOKENS)
         wanted = min(needed, placement.full_context)
         if call.output_tokens != 0 and wanted > placement.launch.context:

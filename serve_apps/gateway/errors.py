@@ -3,11 +3,12 @@
 import logging
 import math
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 from aiohttp import web
 
+from serve_apps.apis import Json
 from serve_apps.calls import ApiError
 
 STATUSES = {
@@ -63,7 +64,7 @@ def internal_error(error: Exception) -> ApiError:
     return ApiError("internal_error", f"Roost failed with {name}; its log has the place.")
 
 
-def envelope(error: ApiError, path: str) -> dict[str, Any]:
+def envelope(error: ApiError, path: str) -> Json:
     if path.startswith(OLLAMA_PREFIX):
         return {"error": error.message, "code": error.code, **error.details}
     status = STATUSES[error.code]

@@ -5,7 +5,6 @@ from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -14,7 +13,7 @@ from aiohttp import web
 from placement.config.catalogue import Catalogue
 from placement.config.catalogue.schema import MEDIA_TASKS
 from placement.scheduler.commands import Route
-from serve_apps.apis import APIS, COUNT_TOKENS, MESSAGES
+from serve_apps.apis import APIS, COUNT_TOKENS, MESSAGES, Json
 from serve_apps.calls import ApiError, Call, Waits
 from serve_apps.engines.request_checks import VARIANT
 from serve_apps.gateway.access import REQUEST_INFO
@@ -30,9 +29,6 @@ from serve_apps.gateway.requests.fields import add_defaults, check_fields, drop_
 from serve_apps.gateway.requests.lengths import refuse_too_long
 from serve_apps.gateway.streams import PING, Stream
 
-EVENTS = "text/event-stream"
-JSON = "application/json"
-
 
 @dataclass(slots=True)
 class RequestOutcome:
@@ -42,7 +38,7 @@ class RequestOutcome:
     path: str
     arrived_at: float
     """On the monotonic clock."""
-    request: dict[str, Any]
+    request: Json
     code: str = "client_left"
     """`ok`, or the error's code."""
     cold: bool = False
@@ -67,7 +63,7 @@ class CheckedRequest:
     edits: list[ReplyEdit] = field(default_factory=list)
     profile: ProfileUse | None = None
     min_context: int = 0
-    stream_type: str = EVENTS
+    stream_type: str = "text/event-stream"
     route: Route | None = None
     """The instance that answered, once one has."""
 
@@ -146,7 +142,7 @@ class Inference:
             dispatcher.finish(answer.route, answer.reply)
             return answer.head
 
-        spec, content_type = catalogue.models[call.model], JSON
+        spec, content_type = catalogue.models[call.model], "application/json"
         await refuse_too_long(call, spec, dispatcher.context_of(call.model))
         if is_batched(call):
             outcome.head = await answer_in_batches(call, spec, whole)
@@ -196,13 +192,11 @@ def resolve(catalogue: Catalogue, name: object) -> str:
     return model
 
 
-def check_request(
-    path: str, body: bytes, request: dict[str, Any], catalogue: Catalogue
-) -> CheckedRequest:
+def check_request(path: str, body: bytes, request: Json, catalogue: Catalogue) -> CheckedRequest:
     """Validate and rewrite `request`, the decoded `body`. A refusal here costs no load."""
     api = APIS[path]
     changed = b"null" in body and drop_nulls(request)
-    if catalogue.profiles and (use := ProfileUse.named(catalogue, request.get("model"))):
+    if use := ProfileUse.named(catalogue, request.get("model")):
         headers = {"x-roost-profile": f"{quote(use.name)}@{use.digest}"}
         return CheckedRequest(use.call(path, request), headers, profile=use)
     model = resolve(catalogue, request.get("model"))

@@ -23,7 +23,7 @@ FACTS_FRESH_S = 60.0
 
 def model_behind(catalogue: Catalogue, asked: object) -> str:
     """The model that a name means, or that a profile of that name uses."""
-    use = ProfileUse.named(catalogue, asked) if catalogue.profiles else None
+    use = ProfileUse.named(catalogue, asked)
     return catalogue.model_of(use.name) if use else resolve(catalogue, asked)
 
 
@@ -50,9 +50,8 @@ class Models:
         catalogue, asked = self.catalogue(), request.match_info["name"]
         use, model = ProfileUse.named(catalogue, asked), model_behind(catalogue, asked)
         name = use.name if use else catalogue.resolve_listed(asked) or model
-        return json_response(
-            self._json(name, _for_variant(await self.one(model), name, model), catalogue)
-        )
+        listed = _for_variant(await self.one(model), name, model)
+        return json_response(self._json(name, listed, catalogue))
 
     async def loaded(self) -> dict[str, ListedModel]:
         """Raises `ApiError` if the controller does not answer, as an empty list would be untrue."""

@@ -1,12 +1,10 @@
 """Requests to a profile: builds the chat request, and passes on only complete, valid output."""
 
-from typing import Any
-
 import msgspec
 
 from placement.config.catalogue import Catalogue
 from placement.config.catalogue.profiles import validator_of
-from serve_apps.apis import CHAT
+from serve_apps.apis import CHAT, Json
 from serve_apps.calls import ApiError, Call
 from serve_apps.engines.request_checks import VARIANT
 from serve_apps.gateway.errors import invalid
@@ -16,6 +14,8 @@ _FREE_KEYS = ("model", "messages", "stream", "stream_options", "user", "metadata
 
 
 class ProfileUse:
+    """One request to a profile."""
+
     def __init__(self, catalogue: Catalogue, name: str) -> None:
         self.name = name
         self.digest = catalogue.digests[name]
@@ -27,7 +27,7 @@ class ProfileUse:
     @classmethod
     def named(cls, catalogue: Catalogue, asked: object) -> "ProfileUse | None":
         """Look up `NAME` or `NAME@DIGEST`. None if that is not a profile."""
-        if not isinstance(asked, str) or catalogue.resolve(asked):
+        if not catalogue.profiles or not isinstance(asked, str) or catalogue.resolve(asked):
             return None
         if name := catalogue.resolve_profile(asked):
             return cls(catalogue, name)
@@ -43,7 +43,7 @@ class ProfileUse:
             raise ApiError("profile_changed", message, {"param": "model", "digest": use.digest})
         return use
 
-    def call(self, path: str, asked: dict[str, Any]) -> Call:
+    def call(self, path: str, asked: Json) -> Call:
         profile = self._profile
         if path != CHAT.path:
             raise ApiError("unsupported", f"The profile {self.name} answers only {CHAT.path}.")

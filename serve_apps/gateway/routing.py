@@ -7,7 +7,6 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from hashlib import blake2b
-from typing import Any
 
 import msgspec
 
@@ -15,6 +14,7 @@ from placement.config.catalogue import Catalogue
 from placement.controller.messages import Loading, ResendRoutes, ToController
 from placement.scheduler.commands import Deny, Grant, PublishRoutes, Route
 from placement.scheduler.events import KeepAliveAsked, WaiterArrived, WaiterLeft
+from serve_apps.apis import Json
 from serve_apps.calls import ApiError, Call, Waits
 
 RECHECK_S = 10.0
@@ -40,7 +40,10 @@ class Router:
         catalogue: Callable[[], Catalogue],
         silent_s: Callable[[], float] = float,
     ) -> None:
-        """`report` sends this node's fresh memory sample, so the controller need not ask for it."""
+        """`report` sends this node's fresh memory sample, so the controller need not ask for it.
+
+        Waiters are numbered from `boot`. `silent_s` gives how long the controller has been silent.
+        """
         self.in_flight: Counter[str] = Counter()
         """The number of this gateway's requests in flight, by instance."""
         self.others_load: Callable[[Route], int] = lambda _: 0
@@ -228,7 +231,7 @@ class Balancer:
         return chosen
 
 
-def _opening(request: dict[str, Any]) -> tuple[object, bool]:
+def _opening(request: Json) -> tuple[object, bool]:
     """What every turn of a conversation begins with, and whether this is a later turn."""
     if key := request.get("prompt_cache_key"):
         return key, True

@@ -6,8 +6,8 @@ from aiohttp import web
 
 from placement.hardware import snapshot_json
 from placement.storage.home import roost_home
-from serve_apps.gateway.admin.operations import Operations
 from serve_apps.gateway.errors import json_response
+from serve_apps.gateway.operations import Operations
 from serve_apps.observability.dashboard import plots
 from serve_apps.observability.metrics import Metrics
 from serve_apps.observability.overview import overview

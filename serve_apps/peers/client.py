@@ -5,6 +5,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from urllib.parse import quote
 
 import aiohttp
@@ -52,6 +53,7 @@ class PeerClient:
         await self._session.close()
 
     def learn(self, peer: Peer) -> None:
+        """Record a node's address. If it has none, the node is lost and its requests fail."""
         if peer.address:
             self._addresses[peer.node] = peer.address
             return
@@ -79,10 +81,9 @@ class PeerClient:
             wire.MODEL: quote(call.model),
             wire.KEY: quote(call.key),
         }
-        posting = self._session.post(url, data=call.body, headers=headers, allow_redirects=False)
-        request = PeerRequest(
-            route.node, call.model, asyncio.ensure_future(posting), self._requests.discard
-        )
+        post = self._session.post(url, data=call.body, headers=headers, allow_redirects=False)
+        posting = asyncio.ensure_future(post)
+        request = PeerRequest(route.node, call.model, posting, self._requests.discard)
         self._requests.add(request)
         try:
             load = await request.start(call.waits)
@@ -101,32 +102,24 @@ class PeerClient:
         self._reported_load[instance] = (max(load, 0), now)
 
 
+@dataclass(eq=False)
 class PeerRequest:
     """One request at another node's runner."""
 
-    streamed = False
-    content_type = ""
-
-    def __init__(
-        self,
-        node: str,
-        model: str,
-        posting: asyncio.Future[aiohttp.ClientResponse],
-        closed: Callable[["PeerRequest"], None],
-    ) -> None:
-        self.node = node
-        self._model = model
-        self._posting = posting
-        self._closed = closed
-        self._response: aiohttp.ClientResponse | None = None
+    node: str
+    model: str
+    posting: asyncio.Future[aiohttp.ClientResponse]
+    on_close: Callable[["PeerRequest"], None]
+    streamed: bool = False
+    content_type: str = ""
 
     async def start(self, waits: Waits) -> int:
         """Returns the instance's load, and adds the time spent in its queue to `waits`."""
-        await asyncio.wait([self._posting])
-        if self._posting.cancelled():
+        await asyncio.wait([self.posting])
+        if self.posting.cancelled():
             raise self._lost()
         try:
-            self._response = response = self._posting.result()
+            response = self.posting.result()
             # Another status means that the port is no longer that runner's.
             if response.status != 200:
                 raise RouteMissed
@@ -143,8 +136,7 @@ class PeerRequest:
         return int(response.headers[wire.LOAD])
 
     async def read(self) -> bytes:
-        assert self._response is not None
-        content, message = self._response.content, b""
+        content, message = self.posting.result().content, b""
         try:
             if not self.streamed:
                 return await content.read()
@@ -161,20 +153,20 @@ class PeerRequest:
 
     def cut(self) -> None:
         """Fails the request with `node_lost`. Call it when its node is lost."""
-        if not self._posting.cancel() and (response := self._posted()):
+        if not self.posting.cancel() and (response := self._posted()):
             response.close()
 
     def close(self) -> None:
-        self._closed(self)
-        if not self._posting.cancel() and (response := self._posted()):
+        self.on_close(self)
+        if not self.posting.cancel() and (response := self._posted()):
             response.release()
 
     def _posted(self) -> aiohttp.ClientResponse | None:
-        failed = self._posting.cancelled() or self._posting.exception()
-        return None if failed else self._posting.result()
+        failed = self.posting.cancelled() or self.posting.exception()
+        return None if failed else self.posting.result()
 
     def _lost(self) -> RetryableError:
-        message = f"{self._model}: its node, {self.node}, was lost"
+        message = f"{self.model}: its node, {self.node}, was lost"
         return RetryableError("node_lost", message, {"node": self.node}, retry_after_s=1.0)
 
 

@@ -4,6 +4,7 @@ import hmac
 import socket
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from urllib.parse import unquote
 
 from aiohttp import web
@@ -64,17 +65,13 @@ class PeerServer:
                 if (route := self._route_to(instance)) is None:
                     raise RouteMissed
                 model = unquote(request.headers[wire.MODEL])
-                call = Call(
-                    request.path, model, body, decode_request(request.path, body), key, waits
-                )
+                decoded = decode_request(request.path, body)
+                call = Call(request.path, model, body, decoded, key, waits)
                 if spec := self._catalogue().models.get(model):
                     # Checked again here, as the gateway's node may lack the model's vocabulary.
                     await refuse_too_long(call, spec, route.placement.launch.context)
-                reply = await self._runner.open(route, call)
-                try:
+                with closing(await self._runner.open(route, call)) as reply:
                     return await self._answer(request, instance, reply, waits)
-                finally:
-                    reply.close()
         except (RouteMissed, ApiError) as error:
             return web.Response(body=wire.encode_fault(error), headers=_queued_header(waits))
         except Exception as error:

@@ -36,8 +36,8 @@ def encode_fault(error: RouteMissed | ApiError) -> bytes:
 def decode_fault(message: bytes) -> RouteMissed | ApiError:
     if (fault := msgspec.json.decode(message.removeprefix(FAULT))) is None:
         return RouteMissed()
-    broken, *fields = fault
-    return (RetryableError if broken else ApiError)(*fields)
+    retryable, *fields = fault
+    return (RetryableError if retryable else ApiError)(*fields)
 
 
 def keep_alive(connection: socket.socket) -> None:

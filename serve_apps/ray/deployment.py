@@ -37,9 +37,9 @@ from placement.storage.home import roost_home
 from placement.storage.log_file import LogFile
 from serve_apps.calls import ApiError, Runners
 from serve_apps.endpoints import endpoints
-from serve_apps.gateway.admin.operations import Operations
 from serve_apps.gateway.dispatch import Dispatcher
 from serve_apps.gateway.inference import Inference
+from serve_apps.gateway.operations import Operations
 from serve_apps.gateway.routing import Router
 from serve_apps.gateway.server import listen
 from serve_apps.observability.handlers import Observability

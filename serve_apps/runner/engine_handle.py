@@ -84,6 +84,7 @@ class EngineHandle:
         self.produced = False
         """The engine has sent output since the last tick."""
         self.counter: float | None = None
+        """`Progress.counter` at the last poll. The engine has progressed if that changes."""
         self.polling = False
         self.pause: Pause | None = None
         """Why the engine is paused, as of the last call to `frozen_s`."""
@@ -99,7 +100,7 @@ class EngineHandle:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
         )
-        self._family = ProcessTree(process.pid)
+        self._processes = ProcessTree(process.pid)
         self._running_at = time.monotonic()
 
     def frozen_s(self, busy: bool) -> float:
@@ -111,7 +112,7 @@ class EngineHandle:
         if self.process.shares_cores:
             self.pause = "taking turns"
         else:
-            self.pause = "suspended" if any(map(_suspended, self._family.members())) else None
+            self.pause = "suspended" if any(map(_suspended, self._processes.members())) else None
         if busy or self.pause != "suspended":
             self._running_at = now
         return now - self._running_at

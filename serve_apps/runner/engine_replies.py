@@ -2,10 +2,10 @@
 
 import itertools
 import re
-from typing import Any
 
 import msgspec
 
+from serve_apps.apis import Json
 from serve_apps.calls import ApiError, RetryableError
 
 _ENDS = (b"\n\n", b"\r\n\r\n")
@@ -87,7 +87,7 @@ def engine_error(path: str, status: int | None, body: bytes) -> ApiError:
     return (RetryableError if _POOL_FULL in message else ApiError)("engine_error", message, details)
 
 
-def _innermost(body: bytes) -> dict[str, Any]:
+def _innermost(body: bytes) -> Json:
     try:
         error = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -133,7 +133,7 @@ class ResponsesFixup:
             event.setdefault("content_index", 0)
         return b"event: %s\ndata: %s" % (event["type"].encode(), msgspec.json.encode(event))
 
-    def _mark_cut(self, response: dict[str, Any]) -> bool:
+    def _mark_cut(self, response: Json) -> bool:
         usage = response.get("usage") or {}
         cut = response.get("status") == "completed" and (
             usage.get("output_tokens", 0) >= self._output_limit
@@ -144,8 +144,8 @@ class ResponsesFixup:
         return bool(cut)
 
 
-def _decoded(content: bytes) -> dict[str, Any] | None:
+def _decoded(content: bytes) -> Json | None:
     try:
-        return msgspec.json.decode(content, type=dict[str, Any])
+        return msgspec.json.decode(content, type=Json)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None

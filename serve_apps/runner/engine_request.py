@@ -163,19 +163,22 @@ class EngineRequest:
 
     async def _post(self) -> None:
         self._began, self.in_engine = time.monotonic(), True
-        self._response, self._events = None, EventStream(self.call.path)
+        path = self.call.path
+        self._response, self._events = None, EventStream(path)
         headers = {"Content-Type": self.call.content_type}
         if self.call.request.get("stream"):
             headers |= STREAM_HEADERS
         try:
             try:
-                applying = self.handle.process.applying(self.call.path, self.call.request)
+                applying = self.handle.process.applying(path, self.call.request)
                 async with asyncio.timeout(None) as self._post_timeout, applying:
                     response = self._response = await self.handle.session.post(
-                        self.call.path, data=self.body, headers=headers, allow_redirects=False
+                        path, data=self.body, headers=headers, allow_redirects=False
                     )
                     if response.status != 200:
-                        raise await self._refusal(response)
+                        self.in_engine = False
+                        refusal = engine_error(path, response.status, await response.read())
+                        raise await self._with_length(refusal)
             finally:
                 self._post_timeout = None
         except aiohttp.ClientConnectorError as error:
@@ -247,11 +250,6 @@ class EngineRequest:
         if not self.closed:
             self.closed = True
             self._ended(self)
-
-    async def _refusal(self, response: aiohttp.ClientResponse) -> ApiError:
-        self.in_engine = False
-        error = engine_error(self.call.path, response.status, await response.read())
-        return await self._with_length(error)
 
     async def _with_length(self, error: ApiError) -> ApiError:
         """Add the prompt's length to a context error, so the gateway can ask for enough context."""

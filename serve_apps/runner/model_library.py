@@ -95,10 +95,8 @@ class ModelLibrary:
         return None
 
     async def files(self, placement: Placement) -> ModelFiles:
-        spec = self._spec(placement.model)
-        return await asyncio.to_thread(
-            store.fetch, spec, placement.launch.engine, self._read_config
-        )
+        spec, engine = self._spec(placement.model), placement.launch.engine
+        return await asyncio.to_thread(store.fetch, spec, engine, self._read_config)
 
     async def order(
         self, instance: str, placement: Placement, wiring: Wiring | None

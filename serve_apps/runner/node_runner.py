@@ -209,10 +209,8 @@ class NodeRunner:
             self._tasks.spawn(self.report())
 
     def _discover(self) -> dict[Engine, Capabilities]:
-        catalogue = self._started_with
-        return permitted(
-            discover(catalogue.engines), self._network, catalogue.policy.trusted_network
-        )
+        found = discover(self._started_with.engines)
+        return permitted(found, self._network, self._started_with.policy.trusted_network)
 
     async def _rediscover(self) -> None:
         """Notice engines that are built or installed while Roost runs."""
@@ -278,9 +276,8 @@ class NodeRunner:
             failure = Failure(cause=Cause.CRASHED, message=f"Roost is stopping on {self.node.name}")
             raise
         finally:
-            await self._sample_and_step(
-                partial(on.EngineExited, instance=instance, failure=failure)
-            )
+            exited = partial(on.EngineExited, instance=instance, failure=failure)
+            await self._sample_and_step(exited)
             self._kill_on_spawn.discard(instance)
             if files:
                 files.close()

@@ -2,7 +2,8 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
@@ -23,27 +24,21 @@ from serve_apps.tasks import Tasks
 NOTICE_S = 0.03
 """How soon to poll after a cancel. llama.cpp notices one when it next has a token to send."""
 QUIET_S = 1.1
-"""With no token to send, it notices only after a second of sending nothing, even to a poll."""
+"""The same during a prefill. llama.cpp then needs a second with no output, and a poll resets it."""
 
 
+@dataclass
 class RequestTracker:
-    def __init__(
-        self,
-        node: Node,
-        handles: Mapping[str, EngineHandle],
-        step: Callable[[on.NodeEvent], None],
-        tasks: Tasks,
-    ) -> None:
-        self._node = node
-        self._handles = handles
-        self._step = step
-        self._tasks = tasks
-        self._requests: dict[int, EngineRequest] = {}
-        self._numbers = itertools.count()
+    node: Node
+    handles: Mapping[str, EngineHandle]
+    step: Callable[[on.NodeEvent], None]
+    tasks: Tasks
+    _requests: dict[int, EngineRequest] = field(default_factory=dict)
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     async def open(self, route: Route, call: Call) -> Reply:
         instance, launch = route.instance, route.placement.launch
-        if (handle := self._handles.get(instance)) is None:
+        if (handle := self.handles.get(instance)) is None:
             raise RouteMissed
         self._check_files(instance, handle)
         try:
@@ -75,13 +70,13 @@ class RequestTracker:
             body,
             launch.context,
             continuation=needs.continuation,
-            overflowed=partial(self._step, set_aside) if arrival.resumable else None,
+            overflowed=partial(self.step, set_aside) if arrival.resumable else None,
             ended=partial(self._ended, instance, number),
         )
         # Counting the first of several prompts would say nothing about the rest.
         tracked.countable = needs.singles is None
         try:
-            self._step(arrival)
+            self.step(arrival)
             await tracked.start()
         except BaseException:
             tracked.close()
@@ -102,28 +97,28 @@ class RequestTracker:
             case do.SetAside() if tracked.set_aside():
                 self._await_drop(command.instance, command.request, tracked.handle)
             case do.CountPrompt():
-                self._tasks.spawn(self._count(command.instance, command.request))
+                self.tasks.spawn(self._count(command.instance, command.request))
 
     def check_engine(self, instance: str, busy: bool, overslept: bool) -> None:
         """Each tick: look for changed files, suspension and progress. Polls cover long prefills."""
-        handle, timeout_s = self._handles[instance], self._node.policy.stall_timeout
+        handle, timeout_s = self.handles[instance], self.node.policy.stall_timeout
         self._check_files(instance, handle)
         before = handle.pause
-        if handle.frozen_s(busy or overslept) > timeout_s - 2 * self._node.tick_s:
+        if handle.frozen_s(busy or overslept) > timeout_s - 2 * self.node.tick_s:
             message = f"the engine's process was suspended for {format_duration(timeout_s)}"
             failure = Failure(cause=Cause.STALLED, message=message)
-            self._step(on.EngineFaulted(instance=instance, failure=failure))
+            self.step(on.EngineFaulted(instance=instance, failure=failure))
         if handle.pause != before:
-            self._step(on.EnginePauseChanged(instance=instance, pause=handle.pause))
+            self.step(on.EnginePauseChanged(instance=instance, pause=handle.pause))
         produced, handle.produced = handle.produced, False
         if produced or (busy and overslept):
-            self._step(on.EngineProgressed(instance=instance, stage="decode" if produced else ""))
+            self.step(on.EngineProgressed(instance=instance, stage="decode" if produced else ""))
         if busy and not (handle.polling or handle.abandoned):
-            self._tasks.spawn(self._poll(instance, handle))
+            self.tasks.spawn(self._poll(instance, handle))
 
     def _check_files(self, instance: str, handle: EngineHandle) -> None:
         if handle.files.changed():
-            self._step(on.FilesChanged(instance=instance, overwritten=handle.files.overwritten()))
+            self.step(on.FilesChanged(instance=instance, overwritten=handle.files.overwritten()))
 
     def _ended(self, instance: str, number: int, tracked: EngineRequest) -> None:
         handle = tracked.handle
@@ -137,7 +132,7 @@ class RequestTracker:
     def _await_drop(self, instance: str, number: int, handle: EngineHandle) -> None:
         handle.abandoned.append(number)
         if len(handle.abandoned) == 1:
-            self._tasks.spawn(self._reap(instance, handle))
+            self.tasks.spawn(self._reap(instance, handle))
 
     async def _reap(self, instance: str, handle: EngineHandle) -> None:
         """Release each cancelled request's slot and KV tokens once the engine has dropped it."""
@@ -157,15 +152,15 @@ class RequestTracker:
             pause_s = QUIET_S if silent else NOTICE_S
 
     def _running(self, instance: str) -> dict[int, EngineRequest]:
-        known = self._node.instances.get(instance)
+        known = self.node.instances.get(instance)
         return {n: self._requests[n] for n in known.requests.running} if known else {}
 
     def _release(self, instance: str, number: int) -> None:
         if not self._requests[number].closed:
-            self._step(on.RequestSetAside(instance=instance, request=number))
+            self.step(on.RequestSetAside(instance=instance, request=number))
             return
         prefill_s = self._requests.pop(number).prefill_s
-        self._step(on.RequestEnded(instance=instance, request=number, prefill_s=prefill_s))
+        self.step(on.RequestEnded(instance=instance, request=number, prefill_s=prefill_s))
 
     async def _poll(self, instance: str, handle: EngineHandle) -> Progress | None:
         polled, handle.polling = self._running(instance), True
@@ -181,7 +176,7 @@ class RequestTracker:
                 tracked.decoding = True
         elif progress.stage == "prefill" and total_tokens is None:
             total_tokens = self._prefill_tokens(instance, polled)
-        self._step(
+        self.step(
             on.EngineProgressed(
                 instance=instance,
                 stage=progress.stage,
@@ -199,7 +194,7 @@ class RequestTracker:
         reading = {number: each for number, each in running.items() if not each.decoding}
         for number, tracked in reading.items():
             if not tracked.counted:
-                self._tasks.spawn(self._count(instance, number))
+                self.tasks.spawn(self._count(instance, number))
         return sum(tracked.prompt_tokens or 0 for tracked in reading.values()) or None
 
     async def _count(self, instance: str, number: int) -> None:
@@ -212,4 +207,4 @@ class RequestTracker:
             count = tracked.handle.process.count_tokens
             tracked.prompt_tokens = await count(tracked.call.path, tracked.body)
         tokens = tracked.prompt_tokens
-        self._step(on.PromptCounted(instance=instance, request=number, prompt_tokens=tokens))
+        self.step(on.PromptCounted(instance=instance, request=number, prompt_tokens=tokens))

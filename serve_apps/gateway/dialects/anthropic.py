@@ -1,13 +1,10 @@
 """Anthropic content that engines would silently drop is converted to text here, or refused."""
 
-from typing import Any
-
 import msgspec
 
-from serve_apps.apis import at, objects
+from serve_apps.apis import Json, at, objects
 from serve_apps.gateway.errors import refuse
 
-Block = dict[str, Any]
 KNOWN_BLOCKS = (
     *("text", "image", "thinking", "redacted_thinking", "tool_use"),
     *("tool_reference", "tool_addition", "tool_removal"),
@@ -15,7 +12,7 @@ KNOWN_BLOCKS = (
 FAILED = "Error: "
 
 
-def plain_blocks(request: dict[str, Any]) -> bool:
+def plain_blocks(request: Json) -> bool:
     """Convert the request's blocks and tool examples in place. True if anything changed."""
     changed = False
     for message in objects(request["messages"]):
@@ -29,7 +26,7 @@ def plain_blocks(request: dict[str, Any]) -> bool:
     return changed
 
 
-def _plain(block: Block) -> Block:
+def _plain(block: Json) -> Json:
     kind, source = block.get("type"), block.get("source")
     if kind == "image" and at(source, "type") not in ("base64", "url"):
         refuse("messages", "an `image` whose source is a file")
@@ -52,5 +49,5 @@ def _plain(block: Block) -> Block:
     return _text(block.get("title"), source, *passages)
 
 
-def _text(*lines: object) -> Block:
+def _text(*lines: object) -> Json:
     return {"type": "text", "text": "\n".join(str(line) for line in lines if line)}

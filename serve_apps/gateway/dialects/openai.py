@@ -2,11 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
-from serve_apps.apis import CHAT, RESPONSES, Api, at, objects, tool_name
+from serve_apps.apis import CHAT, RESPONSES, Api, Json, at, objects, tool_name
 from serve_apps.gateway.errors import invalid, refuse
 
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation")
@@ -26,7 +25,7 @@ class ToolChanges:
         return _NAME.sub(lambda found: self.origins.get(found[1], found[0]), reply)
 
 
-def plain_tools(api: Api, request: dict[str, Any]) -> ToolChanges:
+def plain_tools(api: Api, request: Json) -> ToolChanges:
     """Rewrite the request's tools in place, and return what was changed."""
     tools = ToolChanges()
     if api is RESPONSES:
@@ -45,7 +44,7 @@ def _flat_name(tool: object) -> object:
     return f"{space}__{name}" if (space := at(tool, "namespace")) else name
 
 
-def _flatten(request: dict[str, Any], tools: ToolChanges) -> None:
+def _flatten(request: Json, tools: ToolChanges) -> None:
     """Flatten namespaces. Drop hosted tools, unless one is required or no other tool is left."""
     flat = []
     for tool in objects(request.get("tools")):

@@ -5,17 +5,16 @@ Each takes a whole reply or whole events, and leaves another engine's unchanged.
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
-from serve_apps.apis import COMPLETIONS, MESSAGES, Api, at
+from serve_apps.apis import COMPLETIONS, MESSAGES, Api, Json, at
 
 ReplyEdit = Callable[[bytes], bytes]
 _OBJECT = re.compile(rb"^(data: ?)?(\{.*)", re.MULTILINE)
 
 
-def edits_for(api: Api, request: dict[str, Any]) -> list[ReplyEdit]:
+def edits_for(api: Api, request: Json) -> list[ReplyEdit]:
     if api is MESSAGES and request.get("stop_sequences"):
         return [_name_stop_sequence]
     if api is COMPLETIONS and "logprobs" in request:

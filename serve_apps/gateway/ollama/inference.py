@@ -1,6 +1,7 @@
 """Ollama's inference routes. Each request is translated, and then handled like any other."""
 
 import time
+from dataclasses import dataclass
 from functools import partial
 
 import msgspec
@@ -30,16 +31,16 @@ REQUEST_TYPES: dict[str, type[requests.OllamaRequest]] = {
 }
 
 
+@dataclass
 class OllamaInference:
-    def __init__(self, inference: Inference, models: Models, router: Router) -> None:
-        self._inference = inference
-        self._models = models
-        self._router = router
+    inference: Inference
+    models: Models
+    router: Router
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         arrived_at = time.monotonic()
-        async with self._inference.bodies.read(request, request[REQUEST_INFO].key) as body:
-            catalogue, decoded = self._models.catalogue(), decode_object(body)
+        async with self.inference.bodies.read(request, request[REQUEST_INFO].key) as body:
+            catalogue, decoded = self.models.catalogue(), decode_object(body)
             with log_refused_model(request, catalogue, decoded.get("model")):
                 asked = _typed(decoded, REQUEST_TYPES[request.path])
                 model = model_behind(catalogue, asked.model)
@@ -57,10 +58,10 @@ class OllamaInference:
             else:
                 checked.edits.append(partial(translate_embeddings, asked, arrived_at))
             try:
-                return await self._inference.run(request, checked, catalogue, arrived_at)
+                return await self.inference.run(request, checked, catalogue, arrived_at)
             finally:
                 if checked.route:
-                    self._router.keep_alive(model, keep_alive_s, checked.route.instance)
+                    self.router.keep_alive(model, keep_alive_s, checked.route.instance)
 
     async def _load_or_unload(
         self, request: web.Request, model: str, asked: requests.OllamaRequest
@@ -68,14 +69,14 @@ class OllamaInference:
         """An unload only sets an idle timeout of 0, so it never ends another client's request."""
         keep_alive_s = asked.keep_alive_s
         if keep_alive_s != 0:
-            await self._router.ask(
+            await self.router.ask(
                 model,
                 min_context=await self._context_for(model, asked),
                 may_evict=may_evict(request),
                 will_call=False,
                 key=request[REQUEST_INFO].key,
             )
-        self._router.keep_alive(model, keep_alive_s)
+        self.router.keep_alive(model, keep_alive_s)
         return json_response(empty_reply(asked, "unload" if keep_alive_s == 0 else "load"))
 
     async def _context_for(self, model: str, asked: requests.OllamaRequest) -> int:
@@ -84,7 +85,7 @@ class OllamaInference:
         thinks = isinstance(asked, requests.Generation) and asked.think
         if not (wanted or thinks):
             return 0
-        facts = await self._models.facts(model)
+        facts = await self.models.facts(model)
         if facts.context is None:  # The model cannot be read, and loading it will say why.
             return 0
         if thinks and "thinking" not in facts.abilities:

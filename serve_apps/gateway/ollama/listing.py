@@ -9,10 +9,10 @@ from aiohttp import web
 from placement.scheduler.model_list import ListedModel
 from serve_apps.apis import Json
 from serve_apps.calls import ApiError
-from serve_apps.gateway.admin.operations import small_body
 from serve_apps.gateway.errors import json_response
 from serve_apps.gateway.models import Models, model_behind
 from serve_apps.gateway.ollama.replies import timestamp
+from serve_apps.gateway.requests.bodies import small_body
 
 VERSION = "0.24.0"
 """The Ollama release whose API this follows. Clients compare it with their minimum version."""

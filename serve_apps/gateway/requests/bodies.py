@@ -11,12 +11,13 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from fit.units import MiB, format_duration, format_size
+from fit.units import KiB, MiB, format_duration, format_size
 from placement.config.catalogue import Catalogue
-from serve_apps.apis import APIS
+from serve_apps.apis import APIS, Json
 from serve_apps.calls import ApiError, form_boundary
 
 MAX_BODY_BYTES = 32 * MiB
+SMALL_BODY_BYTES = 64 * KiB
 COPIES = 3
 """A body is in memory three times: as received, decoded, and encoded for its engine."""
 VALUE_BYTES = 64
@@ -44,7 +45,7 @@ class Bodies:
         self._max_bytes = max_bytes
 
     @asynccontextmanager
-    async def read(self, request: web.BaseRequest, key: str = "") -> AsyncIterator[bytes]:
+    async def read(self, request: web.BaseRequest, key: str) -> AsyncIterator[bytes]:
         """Yield the body, and count its memory against the named `key` until the block ends."""
         policy, content = self._catalogue().policy, request.content
         chunks: list[bytes] = []
@@ -93,14 +94,23 @@ async def _more(request: web.BaseRequest, timeout_s: float) -> bytes:
         raise ApiError("invalid_request", message) from None
 
 
-def decode_request(path: str, body: bytes) -> dict[str, Any]:
+async def small_body(request: web.Request) -> Json:
+    """Decode a body of at most 64 KiB. These requests may wait long, outside `max_queue_memory`."""
+    try:
+        return decode_object(await request.clone(client_max_size=SMALL_BODY_BYTES).read())
+    except web.HTTPRequestEntityTooLarge:
+        message = f"The body is over this route's limit of {format_size(SMALL_BODY_BYTES)}."
+        raise ApiError("request_too_large", message) from None
+
+
+def decode_request(path: str, body: bytes) -> Json:
     return decode_form(body) if APIS[path].form and body.startswith(b"--") else decode_object(body)
 
 
-def decode_form(body: bytes) -> dict[str, Any]:
+def decode_form(body: bytes) -> Json:
     """Read `model` and `stream` from a multipart form, without copying the uploaded file."""
     delimiter = b"\r\n--" + form_boundary(body).encode()
-    fields: dict[str, Any] = {}
+    fields: Json = {}
     start = len(delimiter) - 2
     for _ in range(MAX_PARTS + 1):
         if body.startswith(b"--", start):
@@ -115,7 +125,7 @@ def decode_form(body: bytes) -> dict[str, Any]:
     raise ApiError("request_too_large", f"The form has more than the limit of {MAX_PARTS} parts.")
 
 
-def decode_object(body: bytes) -> dict[str, Any]:
+def decode_object(body: bytes) -> Json:
     if len(body) > MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
         message = f"The body has more than the limit of {MAX_CONTAINERS:,} arrays and objects."
         raise ApiError("request_too_large", message)
@@ -144,7 +154,7 @@ def _may_be_deep(body: bytes) -> bool:
     return found > MAX_DEPTH
 
 
-def _too_deep(decoded: dict[str, Any]) -> bool:
+def _too_deep(decoded: Json) -> bool:
     level: list[Any] = [decoded]
     for _ in range(MAX_DEPTH):
         level = [

@@ -1,10 +1,8 @@
 """Checks and defaults for a request's fields that apply to every engine, before any load."""
 
-from typing import Any
-
 from placement.config.catalogue import ModelSpec
 from placement.config.catalogue.schema import MEDIA_TASKS
-from serve_apps.apis import CHAT, EMBEDDINGS, MESSAGES, RERANK, RESPONSES, Api, at, objects
+from serve_apps.apis import CHAT, EMBEDDINGS, MESSAGES, RERANK, RESPONSES, Api, Json, at, objects
 from serve_apps.calls import ApiError, inputs_of
 from serve_apps.gateway.errors import invalid, refuse
 
@@ -25,7 +23,7 @@ _LANGCHAIN = (
 )
 
 
-def drop_nulls(value: dict[str, Any], structure: frozenset[str] = _TOP_STRUCTURE) -> bool:
+def drop_nulls(value: Json, structure: frozenset[str] = _TOP_STRUCTURE) -> bool:
     """Remove nulls, which mean "not given", except a message's `content`. True if any was."""
     nulls = [k for k, v in value.items() if v is None and not (k == "content" and "role" in value)]
     for key in nulls:
@@ -38,7 +36,7 @@ def drop_nulls(value: dict[str, Any], structure: frozenset[str] = _TOP_STRUCTURE
     return dropped
 
 
-def check_fields(api: Api, request: dict[str, Any], spec: ModelSpec) -> list[str]:
+def check_fields(api: Api, request: Json, spec: ModelSpec) -> list[str]:
     """Raise `ApiError` for a bad or unsupported field. Returns the fields that are ignored."""
     if all(request.get(key) in (None, []) for key in api.needs):
         invalid(api.needs[0], f"{api.path} needs `{api.needs[0]}`.")
@@ -63,7 +61,7 @@ def check_fields(api: Api, request: dict[str, Any], spec: ModelSpec) -> list[str
     return [name for name in api.ignored if at(request, *name.split("."))]
 
 
-def asks_for_truncation(request: dict[str, Any]) -> bool:
+def asks_for_truncation(request: Json) -> bool:
     return bool(request.get("truncate") or request.get("truncate_prompt_tokens"))
 
 
@@ -79,7 +77,7 @@ def _check_messages(messages: object) -> None:
                     refuse("messages", "content of type `file`")
 
 
-def _check_embeddings(request: dict[str, Any], spec: ModelSpec) -> None:
+def _check_embeddings(request: Json, spec: ModelSpec) -> None:
     inputs = inputs_of(EMBEDDINGS, request)
     if not spec.token_input and any(
         type(each) is list and any(type(item) is int for item in each) for each in inputs
@@ -91,12 +89,12 @@ def _check_embeddings(request: dict[str, Any], spec: ModelSpec) -> None:
     _check_count(request, "truncate_prompt_tokens", least=-1)
 
 
-def _check_count(request: dict[str, Any], name: str, least: int) -> None:
+def _check_count(request: Json, name: str, least: int) -> None:
     if type(count := request.get(name, least)) is not int or count < least:
         invalid(name, f"`{name}` must be a whole number, at least {least}.")
 
 
-def add_defaults(api: Api, request: dict[str, Any], spec: ModelSpec) -> bool:
+def add_defaults(api: Api, request: Json, spec: ModelSpec) -> bool:
     """Add the model's `system` and `stop` to a request that has none. True if it changed."""
     stop = "stop_sequences" if api is MESSAGES else "stop"
     stops = bool(spec.stop and api.output_limits) and stop not in request
@@ -105,7 +103,7 @@ def add_defaults(api: Api, request: dict[str, Any], spec: ModelSpec) -> bool:
     return (bool(spec.system and api.templated) and _add_system(api, request, spec.system)) or stops
 
 
-def _add_system(api: Api, request: dict[str, Any], system: str) -> bool:
+def _add_system(api: Api, request: Json, system: str) -> bool:
     """As in Ollama, a system message overrides the model's only if it is the first message."""
     key = "instructions" if api is RESPONSES else "system"
     messages = request.get("input" if api is RESPONSES else "messages")

@@ -22,7 +22,7 @@ from placement.errors import ModelError
 from placement.models.store.inspection import Parts
 from placement.models.store.metadata import read_vocabulary, vocabulary_file
 from placement.models.store.sources import SourceFile, UnusableError
-from serve_apps.apis import APIS, Api
+from serve_apps.apis import APIS, Api, Json
 from serve_apps.calls import ApiError, Call, inputs_of
 from serve_apps.gateway.requests.fields import asks_for_truncation
 from serve_apps.gateway.requests.token_floor import Floor, floor_of
@@ -41,15 +41,7 @@ _VALUE_BYTES = 8
 """The size that is counted for a number, an array or an object."""
 _NAME_BYTES = 32
 _MEDIA = frozenset(
-    {
-        "image_url",
-        "input_audio",
-        "input_video",
-        "video_url",
-        "audio_url",
-        "image",
-        "multimodal_data",
-    }
+    "image image_url input_audio audio_url input_video video_url multimodal_data".split()  # noqa: SIM905
 )
 _SHOWN = frozenset({"content", "text", "output", "function", "description", "prompt_string"})
 """The keys whose text a chat template is sure to show. It may drop reasoning, names and schemas."""
@@ -115,13 +107,13 @@ class _PromptText:
                     self.other_bytes += len(key) if data or len(key) > _NAME_BYTES else 0
                     self.add_structured(child, shown and key in _SHOWN, data or key in _DATA)
 
-    def _may_be_dropped(self, part: dict[str, Any]) -> bool:
+    def _may_be_dropped(self, part: Json) -> bool:
         """Some templates drop what the model said while it called a tool."""
         answer = self.calls_tools and part.get("role") == "assistant"
         return answer or bool(part.get("defer_loading")) or part.get("type") == "reasoning"
 
 
-def _is_media(parent: dict[str, Any], key: str) -> bool:
+def _is_media(parent: Json, key: str) -> bool:
     return key in _MEDIA or (key == "data" and parent.get("type") == "base64")
 
 
@@ -146,7 +138,7 @@ def _texts(api: Api, call: Call) -> tuple[_PromptText, list[_PromptText]]:
     return common, each or [_PromptText()]
 
 
-def _offers_tools(request: dict[str, Any]) -> bool:
+def _offers_tools(request: Json) -> bool:
     """Whether all tools reach the prompt. Another `tool_choice` may show one tool or none."""
     return request.get("tool_choice", "auto") in ("auto", "required", {"type": "auto"})
 
@@ -209,9 +201,10 @@ def _context_and_vocabulary(spec: ModelSpec) -> tuple[int, SourceFile | None]:
 
 def _floor(file: SourceFile | None) -> tuple[Floor | None, bool]:
     """The token counter, and whether it is byte-level: only then do tokens bound a text's size."""
-    with contextlib.suppress(ModelError, OSError):
+    try:
         return _read_floor(file) if file else (None, False)
-    return None, False
+    except (ModelError, OSError):
+        return None, False
 
 
 @lru_cache(maxsize=VOCABULARIES_KEPT)

@@ -50,6 +50,20 @@ async def test_each_key_opens_its_own_routes(api, admin_chosen, headers, expecte
     assert await statuses(keys, headers) == expected
 
 
+def test_these_are_all_the_routes_that_need_no_key_or_more_than_any_key():
+    table = endpoints(Mock(), Mock(), Mock())
+
+    def paths(permission):
+        return {path for _, path, need, _ in table if need is permission}
+
+    operating = ("snapshot", "load", "unload", "down", "drain", "logs", "file")
+    changing = ("apply", "apply/dry-run", "undo", "undo/dry-run", "keys", "keys/add", "keys/revoke")
+    health = ("/health", "/health/live", "/health/ready")
+    assert paths(Permission.NOTHING) == {"/", "/v1", "/v1/", *health}
+    assert paths(Permission.OPERATE) == {f"/roost/{name}" for name in operating}
+    assert paths(Permission.CONFIGURE) == {f"/roost/{name}" for name in changing}
+
+
 async def test_a_fault_of_roosts_own_logs_its_place_and_not_its_text(caplog):
     async def faulty(_):
         raise KeyError(CANARY)

@@ -126,7 +126,7 @@ def test_ray_up_upgrades_one_node_after_another(site):
     reports = site.checkout / "placement/protocol/reports.py"
     field = "    acknowledged: int\n"
     reports.write_text(reports.read_text().replace(field, f"    novelty: int = 0\n{field}"))
-    gateway = site.checkout / "serve_apps/gateway/admin/operations.py"
+    gateway = site.checkout / "serve_apps/gateway/operations.py"
     gateway.write_text(gateway.read_text().replace('"status": "ok"', '"status": "new"'))
     site.write(MODELS | {"added": TINY})
     raylets = {n: [c for c in h.commands() if "/raylet " in c] for n, h in site.hosts.items()}

@@ -1,1 +1,0 @@
-"""The routes under `/roost`, which describe and operate a running Roost."""

@@ -20,7 +20,7 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.soak.faults import PART_FAULTS, Faults
-from benchmarks.soak.models import STALL_S, Editions, catalogue
+from benchmarks.soak.models import STALL_S, FileVersions, catalogue
 from benchmarks.soak.traffic import Traffic
 from benchmarks.soak.watching import Health, Memory, oom_kills
 from fit.units import MiB
@@ -34,11 +34,11 @@ OVERWRITE_S = 8
 ENOUGH = threading.Event()
 
 
-async def run(roost, editions, args):
+async def run(roost, versions, args):
     rng, connector = random.Random(args.seed), aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(roost.url, connector=connector) as session:
-        faults = Faults(roost, session, rng, editions)
-        traffic, health = Traffic(session, rng, editions, faults), Health(session)
+        faults = Faults(roost, session, rng, versions)
+        traffic, health = Traffic(session, rng, versions, faults), Health(session)
         memory = Memory(roost, faults.instances)
         await traffic.learn_answers()
         end = time.monotonic() + args.seconds
@@ -77,10 +77,10 @@ def settled(roost):
 
 
 def soak(folder, args):
-    editions, killed, began = Editions(folder), oom_kills(), time.monotonic()
-    models = catalogue(editions)
+    versions, killed, began = FileVersions(folder), oom_kills(), time.monotonic()
+    models = catalogue(versions)
     with Roost(folder, models, "--ram", str(CAP_BYTES)) as roost:
-        traffic, faults, health, memory = asyncio.run(run(roost, editions, args))
+        traffic, faults, health, memory = asyncio.run(run(roost, versions, args))
         eventually(lambda: settled(roost), 4 * STALL_S)
         for name in models["models"]:
             eventually(lambda: roost.command("load", name).returncode == 0, 90)  # noqa: B023

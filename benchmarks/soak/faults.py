@@ -35,8 +35,8 @@ RECOVERY_S = 120
 
 
 class Faults:
-    def __init__(self, roost, session, rng, editions):
-        self.roost, self.session, self.rng, self.editions = roost, session, rng, editions
+    def __init__(self, roost, session, rng, versions):
+        self.roost, self.session, self.rng, self.versions = roost, session, rng, versions
         self.counts = Counter()
         self.part_faults = []
         self.wrongs = []
@@ -63,7 +63,7 @@ class Faults:
     async def overwrite(self, mean_s):
         for in_place in itertools.cycle([True, False]):
             await asyncio.sleep(self.rng.expovariate(1 / mean_s))
-            self.editions.change(in_place)
+            self.versions.change(in_place)
             self.counts["overwrite in place" if in_place else "overwrite by rename"] += 1
 
     async def hit_parts(self, first, calm_s, until, loaded_at):

@@ -17,7 +17,7 @@ CHANGING, PROBE = "changing", "probe"
 """The one that is overwritten, and the one whose loads show whether Roost can load."""
 
 
-class Editions:
+class FileVersions:
     """Two valid files of one size and different weights, which alternate at one path."""
 
     def __init__(self, folder):
@@ -38,17 +38,17 @@ class Editions:
         self.changing_until = time.monotonic()
 
     def since(self, moment):
-        """The editions that have been at the path at any time since then."""
+        """The versions that have been at the path at any time since then."""
         return (0, 1) if self.changing_until >= moment else (self.present,)
 
 
-def catalogue(editions):
+def catalogue(versions):
     args = {"threads": 1, "ignore-eos": True}
     # The bias keeps the stand-in's random weights from writing broken UTF-8.
-    tiny = {"source": str(editions.files[0]), "args": args | {"logit-bias": "300+100"}}
+    tiny = {"source": str(versions.files[0]), "args": args | {"logit-bias": "300+100"}}
     kinds = {"smol": {"source": str(smol_gguf()), "args": args}, "tiny": tiny}
     models = {name: kinds[name[:4]] for name in WEIGHTS}
-    models[CHANGING] = {"source": str(editions.path), "args": args, "slots": 1}
+    models[CHANGING] = {"source": str(versions.path), "args": args, "slots": 1}
     models[PROBE] = tiny | {"priority": 1}
     models = {name: keys | {"device": "cpu", "context": 1024} for name, keys in models.items()}
     return {"models": models, "policy": {"stall_timeout": STALL_S, "ram_headroom": "256MiB"}}

@@ -65,24 +65,24 @@ def text_of(content):
 
 
 class Traffic:
-    def __init__(self, session, rng, editions, faults):
-        self.session, self.rng, self.editions, self.faults = session, rng, editions, faults
+    def __init__(self, session, rng, versions, faults):
+        self.session, self.rng, self.versions, self.faults = session, rng, versions, faults
         self.endings = Counter()
         self.sent = 0
         self.ok_s = []
         self._right = {}
 
     async def learn_answers(self):
-        """Before any fault, and each edition on an engine of its own."""
+        """Before any fault, and each version on an engine of its own."""
         for model in ("smol-a", "tiny-a"):
             for path in CLOSING:
                 content = await self._post(path, body_for(path, model, COMPARED_TOKENS))
                 self._right[model[:4], path] = text_of(content)
         for _ in range(2):
             content = await self._post(CHAT, body_for(CHAT, CHANGING, COMPARED_TOKENS))
-            self._right[self.editions.present] = text_of(content)
+            self._right[self.versions.present] = text_of(content)
             await self._post("/roost/unload", {"model": CHANGING})
-            self.editions.change(in_place=False)
+            self.versions.change(in_place=False)
         assert all(self._right.values()) and self._right[0] != self._right[1], self._right
 
     async def request(self):
@@ -121,7 +121,7 @@ class Traffic:
     async def changing(self):
         began = time.monotonic()
         text = text_of(await self._post(CHAT, body_for(CHAT, CHANGING, COMPARED_TOKENS)))
-        right = [self._right[edition] for edition in self.editions.since(began)]
+        right = [self._right[version] for version in self.versions.since(began)]
         return "ok" if text in right else "WRONG: not the answer of the file that was there"
 
     async def many_choices(self):

@@ -124,6 +124,7 @@ class LostNodes:
         self._update({name: at for name, at in self._lost_at.items() if name != node})
 
     def review(self) -> None:
+        """Compares the list with the nodes that report now, and notes each loss and return."""
         cluster, now = self._cluster, time.time()
         early = time.monotonic() < self._judge_from
         self._awaited = self._awaited - cluster.nodes.keys() if early else set()

@@ -8,7 +8,6 @@ import asyncio
 import faulthandler
 import time
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from itertools import islice
 from math import inf
 from pathlib import Path
@@ -16,6 +15,8 @@ from typing import Any
 
 import ray
 
+from fit import already_running
+from fit.explain import as_json
 from fit.snapshot import Snapshot
 from placement.config.catalogue import Catalogue
 from placement.config.catalogue.loading import changes
@@ -26,20 +27,24 @@ from placement.controller.connections import Console, NodeConnection, NodeConnec
 from placement.controller.history import History
 from placement.controller.key_service import KeyList, KeyService
 from placement.controller.messages import POLL_S, Address, ToController, ToNode, VersionedCatalogue
-from placement.controller.queries import Queries
 from placement.controller.ray_store import save_controller_process
-from placement.errors import InputError, RoostError
+from placement.errors import InputError, ModelError, RoostError
 from placement.models.records import Inspection
 from placement.protocol import orders
 from placement.protocol.pickling import pickle_by_name
 from placement.protocol.questions import Answer, Subject
 from placement.protocol.reports import AT_REST, COMING, LOADING, NodeReport, Phase
+from placement.protocol.status import ClusterStatus
 from placement.scheduler import commands as do
 from placement.scheduler import events as on
 from placement.scheduler.fleet import ASK_EVERY_S, RELEASE_AFTER_S
 from placement.scheduler.inspection import models_to_reread
 from placement.scheduler.machine import TICK_S, Scheduler
-from placement.scheduler.model_checks import Objection
+from placement.scheduler.model import ModelState
+from placement.scheduler.model_checks import Objection, review_room
+from placement.scheduler.model_list import ListedModel, list_model
+from placement.scheduler.plan_search import fit_request, plan_on
+from placement.scheduler.status import status
 from placement.storage.home import roost_state
 from placement.storage.measurements import load_measurements, save_measurements
 from placement.storage.named_keys import KeyStore, KeyUse
@@ -53,29 +58,15 @@ HUNG_S = 45.0
 """If the event loop is stuck this long, the process logs its stack and exits. Ray restarts it."""
 STDERR = 2
 UNREAD_AT_ONCE = 16
+INSPECTION_WAIT_S = 30.0
 ASK_EXPIRES_S = 3 * ASK_EVERY_S
 SETTLING_S = 15.0
 """After a node joins, no further node is requested for this long: waiters may fit the new one."""
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ScalingRequest:
-    """What the controller tells the reconciler in each round."""
-
-    in_service: frozenset[str]
-    asks: tuple[do.AskForNode, ...]
-    empty: tuple[str, ...]
-    """Nodes that have been empty long enough to be released."""
-    refused: bool
-    """A model was refused since the last round. A released node might have served it."""
-    residents: tuple[str, ...]
-    """A line for `serve status` about each instance that is ready or parked."""
+pickle_by_name(ToController, ToNode, Snapshot, messages.ScalingRequest, Inspection, KeyUse)
 
 
-pickle_by_name(ToController, ToNode, Snapshot, ScalingRequest, Inspection, KeyUse)
-
-
-class Controller(Queries):
+class Controller:
     def __init__(
         self, catalogue: Catalogue, home: Path, node_count: int, stored_in: Path | None
     ) -> None:
@@ -161,6 +152,48 @@ class Controller(Queries):
         connection.last_request_at = time.monotonic() - idle_s
         return await connection.queue.take(POLL_S)
 
+    # Called by gateways, for status, listings and plans. These move no model.
+
+    async def status(self) -> ClusterStatus:
+        lost = self._lost.as_json()
+        return status(self._cluster, time.monotonic(), lost)
+
+    async def history(self) -> list[dict[str, Any]]:
+        return self._history.as_json(time.monotonic())
+
+    async def listing(self, loaded_only: bool) -> dict[str, ListedModel]:
+        cluster = self._cluster
+        cluster.now = time.monotonic()
+        if not loaded_only:
+            review_room(cluster)
+        models = (model for model in cluster.models.values() if model.routes or not loaded_only)
+        return {model.name: list_model(cluster, model) for model in models}
+
+    async def describe(self, name: str, timeout_s: float) -> ListedModel | None:
+        """If no node has read the model's files yet, waits up to `timeout_s` for one to."""
+        model = self._cluster.models.get(name)
+        if model and not model.files.reading:
+            model = await self._inspected(name, timeout_s)
+        if model is None:
+            return None
+        self._cluster.now = time.monotonic()
+        review_room(self._cluster, [model])
+        return list_model(self._cluster, model)
+
+    async def snapshot(self) -> Snapshot:
+        self._cluster.now = time.monotonic()
+        return self._cluster.snapshot()
+
+    async def plan(self, name: str) -> dict[str, Any] | ModelError:
+        """The plan or refusal that a request for the model would get now."""
+        cluster, model = self._cluster, await self._inspected(name, INSPECTION_WAIT_S)
+        snapshot = await self.snapshot()
+        if model is None or (request := fit_request(cluster, model)) is None:
+            return ModelError((model and model.files.error) or f"No node has read {name} yet.")
+        policy = cluster.policy.fit
+        outcome = already_running(snapshot, name) or plan_on(cluster, model, request, snapshot)
+        return as_json(outcome, snapshot, policy) | {"ready_instances": len(model.routes)}
+
     # Called by gateways, for keys and for operators' commands.
 
     async def next_keys(self, node: str, number: int) -> KeyList:
@@ -221,11 +254,12 @@ class Controller(Queries):
         self._note(message)
 
     async def file_changed(self, file: Catalogue) -> bool:
+        """Whether models.yaml differs from the one last deployed, and so should be applied."""
         return not self._catalogue.applied or self._catalogue.applied.file_changed(file)
 
     async def scaling_request(
         self, can_grow: bool, round_s: float, drained_by_ray: Collection[str], node_awaited: bool
-    ) -> ScalingRequest:
+    ) -> messages.ScalingRequest:
         """Takes the reconciler's view of the cluster, and answers `round_s` later."""
         self._drains.by_ray, self._node_awaited = drained_by_ray, node_awaited
         self._cluster.can_grow = can_grow
@@ -236,7 +270,7 @@ class Controller(Queries):
         self._asks = {name: ask for name, ask in self._asks.items() if now - ask[0] < ASK_EXPIRES_S}
         empty, self._empty = self._empty, set()
         refused, self._refused = self._refused, False
-        return ScalingRequest(
+        return messages.ScalingRequest(
             in_service=frozenset(self._cluster.nodes),
             asks=tuple(ask for _, ask in self._asks.values()),
             empty=tuple(sorted(empty)),
@@ -304,6 +338,16 @@ class Controller(Queries):
         self._cluster.now = time.monotonic()
         self._cluster.note("", message)
         self._console.put_decision(message)
+
+    async def _inspected(self, name: str, timeout_s: float) -> ModelState | None:
+        """The model, once the nodes have read its files. None if it is not in the catalogue."""
+        cluster, deadline = self._cluster, time.monotonic() + timeout_s
+        while (model := cluster.models.get(name)) and time.monotonic() < deadline:
+            self._step(on.InspectionAsked(model=name))
+            if cluster.nodes and not cluster.unadopted and not model.files.asked_at:
+                break
+            await asyncio.sleep(0.05)
+        return model
 
     def _send_routes(self, node: str, models: Iterable[str]) -> None:
         """Every gateway holds every route, so that it can serve without the controller."""

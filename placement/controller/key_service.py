@@ -25,15 +25,12 @@ class KeyList(NamedTuple):
 
 class KeyService:
     def __init__(
-        self,
-        store: KeyStore,
-        nodes: Callable[[], Collection[str]],
-        warn: Callable[[str], None],
+        self, store: KeyStore, nodes: Callable[[], Collection[str]], warn: Callable[[str], None]
     ) -> None:
         self._store, self._nodes, self._warn = store, nodes, warn
         # Until the file has been read, a key is required and no named key is valid.
         self._list = KeyList(time.time_ns(), {})
-        self._node_versions: dict[str, int] = {}
+        self._has_list: dict[str, int] = {}
         """The number of the list that each node's gateway has."""
         self._changed = asyncio.Condition()
         self._unsaved: dict[str, KeyUse] = {}
@@ -46,7 +43,7 @@ class KeyService:
 
     async def next_list(self, node: str, number: int) -> KeyList:
         """Returns once there is a newer list than `number`, or after `POLL_S`."""
-        self._node_versions[node] = number
+        self._has_list[node] = number
         await self._notify()
         await self._until(lambda: self._list.number != number, POLL_S)
         return self._list
@@ -96,9 +93,7 @@ class KeyService:
         await self._notify()
 
         def behind() -> list[str]:
-            return sorted(
-                node for node in self._nodes() if self._node_versions.get(node, 0) < number
-            )
+            return sorted(node for node in self._nodes() if self._has_list.get(node, 0) < number)
 
         await self._until(lambda: not behind(), GATEWAYS_WAIT_S)
         return behind()

@@ -1,11 +1,11 @@
-"""The messages between a node and the controller, other than the state machines' own."""
+"""The messages to and from the controller, other than the state machines' own."""
 
 from dataclasses import dataclass
 
 from placement.config.catalogue import Catalogue
 from placement.protocol.orders import Order
 from placement.protocol.questions import Answer, Question
-from placement.scheduler.commands import Deny, Grant, PublishRoutes
+from placement.scheduler.commands import AskForNode, Deny, Grant, PublishRoutes
 from placement.scheduler.events import SchedulerEvent
 
 POLL_S = 10.0
@@ -59,6 +59,20 @@ class ConsoleLine:
     """A line for the console of `roost serve`."""
 
     line: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScalingRequest:
+    """What the controller tells the reconciler in each round."""
+
+    in_service: frozenset[str]
+    asks: tuple[AskForNode, ...]
+    empty: tuple[str, ...]
+    """Nodes that have been empty long enough to be released."""
+    refused: bool
+    """A model was refused since the last round. A released node might have served it."""
+    residents: tuple[str, ...]
+    """A line for `serve status` about each instance that is ready or parked."""
 
 
 ToController = SchedulerEvent | ResendRoutes | Answer | ConsoleLine

@@ -53,9 +53,9 @@ class Instance:
         self.evicted_for: str | None = None
         self.is_later_part = order.placement.parts[0].node != node
         """True for a later part of a split instance, whose requests run on another node."""
-        self.peers: tuple[str, ...] | None = None
-        if self.is_later_part or len(order.placement.parts) == 1:
-            self.peers = ()
+        leads_a_split = len(order.placement.parts) > 1 and not self.is_later_part
+        self.peers: tuple[str, ...] | None = None if leads_a_split else ()
+        """The later parts' addresses. It cannot start while this is None, before `Proceed`."""
         self.address = ""
         self._foreign_bytes: Mapping[str, int] = {}
         self._last_reading: object = None

@@ -30,9 +30,6 @@ class Lifecycle:
         self.out: list[do.NodeCommand] = []
         """The commands of the present step."""
 
-    def begin_step(self, now: float) -> None:
-        self.now, self.out = now, []
-
     def ready(self, instance: Instance, measurable: bool) -> None:
         if gpu := instance.readied(self.now, self.memory.sample, measurable):
             held = format_size(self.memory.sample.held[instance.id][gpu])

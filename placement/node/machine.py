@@ -55,7 +55,7 @@ class Node:
         return min(1.0, self.policy.stall_timeout / 8)
 
     def step(self, now: float, event: on.NodeEvent) -> list[do.NodeCommand]:
-        self._life.begin_step(now)
+        self._life.now, self._life.out = now, []
         if self._take(event):
             self._life.advance()
             self._life.out.append(do.SendReport(report=self._report()))

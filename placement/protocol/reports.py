@@ -69,6 +69,7 @@ class InstanceReport:
     fingerprint: str = ""
     claims: Mapping[str, int] = field(default_factory=dict)
     seen: Mapping[str, int] = field(default_factory=dict)
+    """By pool: a lower bound on its bytes that the last sample does not count as free."""
     measured: Measured = field(default_factory=Measured)
     bloated: bool = False
     """The instance holds far more memory than was planned."""

@@ -53,6 +53,7 @@ class Lease:
 
     until: float
     arrivals: int
+    """The lease ends early once the instance's `arrived` count reaches this."""
 
 
 class Ledger:
@@ -87,7 +88,7 @@ class Ledger:
         report = self.report
         pools = (f"{p.name} {p.total_bytes // GiB} GiB".strip() for p in (report.ram, *report.gpus))
         self.hardware = ", ".join([f"{report.cores} cores", *pools])
-        builds = frozenset((engine, able.build) for engine, able in report.engines.items())
+        builds = frozenset((engine, each.build) for engine, each in report.engines.items())
         self.kind = (self.hardware, report.unified, builds)
 
     @property

@@ -201,6 +201,7 @@ SCHEDULING_KEYS = {
     "system",
     "token_input",
 }
+"""The keys of a model that can change without restarting its instances."""
 
 PoolId = tuple[str, str]
 """A node, and the key of one of its pools."""
@@ -237,7 +238,7 @@ class Wait:
     """When the wait for fresh samples began. If set, any report from `nodes` triggers a retry."""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class RoomCheck:
     """The cached result of `review_room` for one model."""
 
@@ -278,7 +279,7 @@ class ModelState:
     failure_until: float = -inf
     refusal: str | None = None
     """The message of the last refusal that its waiters got."""
-    room_check: RoomCheck = field(default_factory=RoomCheck)
+    room_check: RoomCheck = RoomCheck()
     raised: dict[Launch, Measured] = field(default_factory=dict)
     """Footprints assumed for one more try, after a load ran out of memory."""
     ahead_at: float = -inf

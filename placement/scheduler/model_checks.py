@@ -12,7 +12,7 @@ from fit.room import room_bytes
 from placement.config.catalogue import Catalogue
 from placement.models.records import Inspection
 from placement.scheduler.ledger import NOTABLE_BYTES
-from placement.scheduler.model import ModelState, NodeReadings, revision_of
+from placement.scheduler.model import ModelState, NodeReadings, RoomCheck, revision_of
 from placement.scheduler.plan_search import describe_missing_labels, fit_request, plan_on
 from placement.scheduler.state import SchedulerState
 
@@ -55,11 +55,8 @@ def review_room(cluster: SchedulerState, among: Iterable[ModelState] | None = No
         assert request
         outcome = plan_on(cluster, model, request, cluster.snapshot())
         lasting = isinstance(outcome, Refusal) and not outcome.transient
-        model.room_check.refusal = describe(outcome) if lasting else None
-        model.room_check.basis, model.room_check.at = (
-            (room, model.spec, model.files.version),
-            cluster.now,
-        )
+        basis = room, model.spec, model.files.version
+        model.room_check = RoomCheck(describe(outcome) if lasting else None, basis, cluster.now)
 
 
 def _placed(model: ModelState) -> bool:

@@ -92,11 +92,8 @@ def _follow_up(cluster: SchedulerState, node: str) -> None:
     """Park the instance that was started ahead there, unless it has been asked for meanwhile."""
     ledger = cluster.nodes[node]
     instance = ledger.instances.get(ledger.ahead or "")
-    if (
-        instance is None
-        or instance.arrived
-        or instance.phase not in {Phase.READY, *COMING, *TO_PARK}
-    ):
+    on_its_way = {Phase.READY, *COMING, *TO_PARK}
+    if instance is None or instance.arrived or instance.phase not in on_its_way:
         ledger.ahead = None
         ledger.invalidate_view()
     elif instance.phase is Phase.READY:

@@ -44,9 +44,8 @@ def expire_waiters(cluster: SchedulerState) -> None:
         if cluster.now - model.waiters.since < timeout_s:
             continue
         if not any(instance.phase in LOADING for instance in model.instances()):
-            late = [
-                id for id, w in model.waiters.by_id.items() if cluster.now - w.since >= timeout_s
-            ]
+            waiters = model.waiters.by_id
+            late = [id for id, w in waiters.items() if cluster.now - w.since >= timeout_s]
             for_a_node = model.wait.reason in (NEW_NODE, AWAITED_NODE)
             cause = (model.files.error or model.refusal) if for_a_node else None
             message = (

@@ -129,7 +129,7 @@ def _instance(ledger: Ledger, instance: InstanceReport) -> InstanceStatus:
 
 
 def state_of(model: ModelState) -> str:
-    states = [part.phase.state for parts in model.parts.values() for part in parts.values()]
+    states = [part.phase.state for part in model.all_parts()]
     return min(states, key=STATE_ORDER.index, default="unloaded")
 
 

@@ -18,8 +18,6 @@ class Tuning:
     """A busy model's time slice, as a fraction of the time it takes to swap it out and back in."""
     patience: float = 1.0
     """Scales the pressure that waiters need before a busy model is drained for them."""
-    overdue_share: float = 0.5
-    """A model is overdue once a request has waited for it this share of `queue_timeout`."""
     by_arrival: bool = False
     """Serve the model that has waited longest, ignoring its waiter count and its load time."""
     loads_ahead: bool = True

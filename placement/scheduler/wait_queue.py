@@ -40,6 +40,8 @@ LOADING = "its load"
 AWAITED_NODE = "a node that is starting"
 NEW_NODE = "a new node"
 LEAST_S = 1e-3
+OVERDUE_SHARE = 0.5
+"""A model is overdue once a request has waited for it this share of `queue_timeout`."""
 OVERDUE_WEIGHT = 2.0
 MOST_PATIENT_VISITS = 8
 FOLLOWERS = 6
@@ -108,7 +110,7 @@ def _attempt(
         runners_up=0,
         crowded=bool(cluster.evicted) or len(cluster.waiting) > 1,
     )
-    if not cluster.nodes or len(cluster.unadopted) == len(cluster.nodes):
+    if len(cluster.unadopted) == len(cluster.nodes):
         return Wait(reason="a node", until=cluster.now + REASK_S)
     if request is None:
         if survey(cluster, model):
@@ -125,12 +127,10 @@ def _attempt(
     hosts = (request.nodes, tuple(model.spec.nodes.items()))
     rivalry = (parked, rules.priority, rules.device, rules.engine, hosts, may_evict)
     size = min((shape.weight_bytes for shape in request.shapes.values()), default=0)
-    if (
-        (rival := blocked.get(rivalry))
-        and size >= rival[0]
-        and _same_wait(cluster, model, rival[1])
-    ):
-        return rival[1]
+    if rivalry in blocked:
+        rival_size, rival_wait = blocked[rivalry]
+        if size >= rival_size and _same_wait(cluster, model, rival_wait):
+            return rival_wait
     outcome, snapshot = find_plan(cluster, model, request)
     if isinstance(outcome, Plan):
         model.refusal = None
@@ -217,11 +217,11 @@ def _await_samples(cluster: SchedulerState, model: ModelState, nodes: Iterable[s
     probed_at = cluster.now if model.wait.probed_at is None else model.wait.probed_at
     oldest = min(cluster.now - FRESH_S, probed_at)
     stale = sorted(node for node in nodes if cluster.nodes[node].reported_at < oldest)
+    if not stale:
+        return None
     for node in stale:
         if not cluster.nodes[node].pending:
             cluster.order(node, orders.Probe())
-    if not stale:
-        return None
     until = cluster.now + RETRY_S
     return Wait(reason="a memory sample", nodes=frozenset(stale), until=until, probed_at=probed_at)
 
@@ -271,7 +271,7 @@ def queue_rank(cluster: SchedulerState, model: ModelState) -> tuple[int, float, 
 
 
 def overdue_at(cluster: SchedulerState, model: ModelState) -> float:
-    return model.waiters.since + cluster.policy.queue_timeout * cluster.tuning.overdue_share
+    return model.waiters.since + cluster.policy.queue_timeout * OVERDUE_SHARE
 
 
 def pressure(cluster: SchedulerState, model: ModelState) -> float:

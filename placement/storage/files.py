@@ -1,8 +1,7 @@
 """Atomic file writes, and the versioned JSON format of Roost's own files."""
 
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
 
@@ -65,11 +64,8 @@ def read_state(path: Path, version: int, kind: type[Record]) -> Record | None:
         raise InputError(f"{path} is damaged ({error}). Restore it, or delete it.") from None
 
 
-@contextmanager
-def exclusively(lock_path: Path) -> Iterator[None]:
-    """Holds a lock against other threads and processes. It is released if the process dies."""
+def exclusively(lock_path: Path, timeout_s: float = -1) -> AbstractContextManager[object]:
+    """A lock against other threads and processes. It is released if the process dies."""
     from filelock import FileLock
 
-    lock_path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock_path):
-        yield
+    return FileLock(lock_path, timeout=timeout_s)

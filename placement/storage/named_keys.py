@@ -13,10 +13,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from placement.errors import InputError
-from placement.storage.files import read_state, write_state
+from placement.storage.files import exclusively, read_state, write_state
 
 FORMAT_VERSION = 1
 API_KEY_NAME, ADMIN_KEY_NAME, HANDLE_KEY_NAME = "ROOST_API_KEY", "ROOST_ADMIN_KEY", "serve-handle"
@@ -72,6 +70,8 @@ class KeyStore:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "keys.json"
         self.use_path = folder / "key-use.json"
+        self._lock_path = folder / "keys.lock"
+        """The command line and several Roosts may share the folder."""
 
     def keys(self) -> dict[str, NamedKey] | None:
         """By name. None if no key was ever added, which is not the same as all being revoked."""
@@ -103,7 +103,7 @@ class KeyStore:
         return stored.use if stored else {}
 
     def add_use(self, more: Mapping[str, KeyUse]) -> None:
-        with self._lock():
+        with exclusively(self._lock_path, LOCK_TIMEOUT_S):
             use = self.use()
             add_up(use, more)
             write_state(self.use_path, FORMAT_VERSION, _StoredUse(use))
@@ -122,14 +122,10 @@ class KeyStore:
 
     @contextmanager
     def _editing(self) -> Iterator[dict[str, NamedKey]]:
-        with self._lock():
+        with exclusively(self._lock_path, LOCK_TIMEOUT_S):
             keys = self.keys() or {}
             yield keys
             write_state(self.path, FORMAT_VERSION, _StoredKeys(keys))
-
-    def _lock(self) -> FileLock:
-        """A file lock, since the command line and several Roosts may share the folder."""
-        return FileLock(self.path.with_suffix(".lock"), timeout=LOCK_TIMEOUT_S)
 
 
 def add_up(total: dict[str, KeyUse], more: Mapping[str, KeyUse]) -> None:

@@ -19,7 +19,7 @@ from ray.exceptions import RayError
 
 from placement.config.catalogue import Catalogue, load_catalogue
 from placement.controller import ray_store
-from placement.controller.actor import ScalingRequest
+from placement.controller.messages import ScalingRequest
 from placement.errors import InputError, RoostError
 from placement.protocol.pickling import PROTOCOL, require_protocol
 from placement.scheduler.model_checks import needs_restart

@@ -26,7 +26,7 @@ from fit.shape import ModelShape
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
 from placement.headers import read_safetensors
-from placement.models.store import inspect
+from placement.models.store.inspection import inspect
 
 TOLERANCE = 0.10
 MADE_UP = ("qwen3_5_27b", "qwen3_5_35b_a3b")

@@ -18,7 +18,7 @@ import yaml
 
 from fit.launch import Engine
 from placement.config.catalogue import ModelSpec, load_catalogue
-from placement.models.store import fetch
+from placement.models.store.fetching import fetch
 
 SOURCE = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = """\

@@ -44,40 +44,38 @@ def load_yaml(
 
     If `content` is given it is read in place of the file, to check a change before it is saved.
     """
-    collecting = gc.isenabled()
+    file, collecting = Path(path), gc.isenabled()
     gc.disable()  # Loading makes no cycles, and the collector would double a large file's time.
     try:
-        root = _parse(
-            Path(path), read_yaml_bytes(Path(path)) if content is None else content, model
-        )
-        return _load(path, root, model, {"folder": Path(path).absolute().parent, **context})
+        root = _parse(file, read_yaml_bytes(file) if content is None else content, model)
+        context.setdefault("folder", file.absolute().parent)
+        while True:
+            try:
+                return model.model_validate(root.value, context=context)
+            except ValidationError as error:
+                details = error.errors(include_url=False)
+            if not sum(_retype(root, detail) for detail in details):
+                raise InputError(_report(path, root, model, details))
     finally:
         if collecting:
             gc.enable()
 
 
-def _load(
-    path: Path | str, root: YamlNode, model: type[Model], context: dict[str, object]
-) -> Model:
-    while True:
-        try:
-            return model.model_validate(root.value, context=context)
-        except ValidationError as error:
-            details = error.errors(include_url=False)
-        if not sum(_retype(root, detail) for detail in details):
-            raise InputError(_report(path, root, model, details))
-
-
 def _report(
     path: Path | str, root: YamlNode, model: type[BaseModel], details: list[ErrorDetails]
 ) -> str:
-    """Lists one problem per value, in file order. Missing keys go last: a typo often causes
-    them."""
+    """One problem per value, in file order. Missing keys go last: a typo often causes them."""
     first: dict[tuple[bool, int, str], ErrorDetails] = {}
     for detail in details:
         keys, nodes = _follow(root, detail["loc"])
         first.setdefault((detail["type"] == "missing", nodes[-1].line, str(keys)), detail)
-    problems = [_describe(path, root, model, first[at]) for at in sorted(first)[:_MAX_PROBLEMS]]
+    problems = []
+    for detail in (first[at] for at in sorted(first)[:_MAX_PROBLEMS]):
+        keys, nodes = _follow(root, _location(detail))
+        problem = problem_of(detail, model, nodes[-1].text)
+        where = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:80]}" for key in keys)
+        place = f"{path}:{nodes[-1].line}"
+        problems.append(f"{place}: {where[1:]}: {problem}" if where else f"{place}: {problem}")
     if len(first) > _MAX_PROBLEMS:
         problems.append(f"and {len(first) - _MAX_PROBLEMS} more")
     return "\n".join(problems)
@@ -152,16 +150,6 @@ def _retype(root: YamlNode, detail: ErrorDetails) -> bool:
         return False
     nodes[-2].value[keys[-1]] = node.value
     return True
-
-
-def _describe(
-    path: Path | str, root: YamlNode, model: type[BaseModel], detail: ErrorDetails
-) -> str:
-    keys, nodes = _follow(root, _location(detail))
-    problem = problem_of(detail, model, nodes[-1].text)
-    where = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:80]}" for key in keys)
-    place = f"{path}:{nodes[-1].line}"
-    return f"{place}: {where[1:]}: {problem}" if where else f"{place}: {problem}"
 
 
 def _location(detail: ErrorDetails) -> Keys:

@@ -112,8 +112,8 @@ def _named_inspection(spec: ModelSpec, model: str, weights: str) -> Inspection:
     if spec.draft:
         draft = hypothetical_inspection(ModelSpec(source=spec.draft))
         drafts, unusable = draft.shapes, {**draft.unusable, **unusable}
-    projector = locate(spec.projector, projector=True) if spec.projector else None
-    shapes, loras = {}, LoraParts.of(spec)
+    projector = locate(spec.projector, "projector") if spec.projector else None
+    shapes, loras = {}, LoraParts(spec)
     for engine in [engine for engine in named if engine not in unusable]:
         shape = as_launched(named[engine], engine, spec.task, projector, drafts.get(engine))
         try:

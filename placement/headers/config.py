@@ -11,8 +11,7 @@ from placement.headers.layout import Cache, Layout
 
 
 class Mixer(Enum):
-    """How a layer combines tokens: by full or sliding-window attention, by a state, or not at
-    all."""
+    """How a layer combines tokens: by full or windowed attention, by a state, or not at all."""
 
     FULL = auto()
     WINDOW = auto()
@@ -36,8 +35,6 @@ class Config:
     def __init__(
         self, config: Mapping[str, Any], from_engine: Mapping[str, Any] | None = None
     ) -> None:
-        if not isinstance(config, Mapping):
-            raise HeaderError("config.json must hold a JSON object")
         self.top = Fields(config, "config.json")
         given, self.nested = _flattened(self.top)
         self.family = Fields(given, "config.json").text("model_type").removesuffix("_text")
@@ -269,10 +266,7 @@ def read_pooling(read_json: Callable[[str], Any]) -> Pooling:
         return Pooling(other_modules=others)
 
     def settings(name: str) -> Fields:
-        content = read_json(name) or {}
-        if not isinstance(content, dict):
-            raise HeaderError(f"{name} must hold a JSON object")
-        return Fields(content, name)
+        return Fields(read_json(name) or {}, name)
 
     pooling = settings(f"{paths['Pooling']}/config.json")
     mode = pooling.get("pooling_mode") or "+".join(

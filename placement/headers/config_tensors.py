@@ -24,8 +24,7 @@ _RolesAndDims = Iterator[tuple[str, tuple[int, ...]]]
 class ImpliedTensor(NamedTuple):
     place: int | End
     role: str
-    """The tensor's GGUF name, such as `attn_v`. Norms and biases are lumped together as
-    `vectors`."""
+    """The tensor's GGUF name, such as `attn_v`. Norms and biases are all called `vectors`."""
     dims: tuple[int, ...]
     """The row length comes first."""
 
@@ -43,9 +42,8 @@ def implied_tensors(config: Config) -> Iterator[ImpliedTensor]:
     if config.generates:
         yield ImpliedTensor(End.TIED if tied else End.OUTPUT, "output", (width, vocab))
     if bert:
-        yield ImpliedTensor(
-            End.INPUT, "vectors", (width * (config.size("max_position_embeddings") + 4),)
-        )
+        positions = config.size("max_position_embeddings")
+        yield ImpliedTensor(End.INPUT, "vectors", (width * (positions + 4),))
     if extra := config.size("hidden_size_per_layer_input"):
         # Gemma's small models look up one more embedding for each layer.
         rows = config.size("vocab_size_per_layer_input") + 3 * width
@@ -158,11 +156,10 @@ def shape_as_gguf(
         repacks = kind.repacks(tensor.dims) and tensor.role != "token_embd"
         size = int(kind.size_bytes(tensor.dims) * (1 if model.known else GUESS_MARGIN))
         weights.append(Weight(tensor.place, size, tensor.expert, repacks, kind.tiled))
-    # A config does not describe the tokenizer, so assume the largest common kind: two merges a
-    # token.
+    # A config omits the tokenizer, so assume the largest common kind: two merges a token.
     merges = 0 if model.family in BERTS else 2 * model.dims.vocab
     unigram = model.family in ("camembert", "xlm-roberta")
-    shape = assemble(replace(model.layout(), merges=merges, unigram=unigram), weights)
+    shape = replace(assemble(model.layout(), weights), merges=merges, unigram=unigram)
     return replace(shape, weights_from="config" if model.known else "guess")
 
 

@@ -18,6 +18,8 @@ class Fields:
     """The keys of a GGUF header or of `config.json`. A null counts as absent."""
 
     def __init__(self, values: Mapping[str, object], where: str, prefix: str = "") -> None:
+        if not isinstance(values, Mapping):
+            raise HeaderError(f"{where} must hold a JSON object")
         self.values, self._where, self._prefix = values, where, prefix
 
     def get(self, key: str) -> object:

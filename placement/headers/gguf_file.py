@@ -27,8 +27,7 @@ class GgmlType(NamedTuple):
 
     @property
     def tiled(self) -> bool:
-        """Whether llama.cpp uses tiled kernels for this type on this CPU when it is not
-        repacked."""
+        """Whether llama.cpp uses tiled kernels for this type on this CPU, unless it repacks it."""
         return _X86 and self.block_values == 256 and not self.name.startswith("TQ")
 
 

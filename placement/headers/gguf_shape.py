@@ -51,10 +51,14 @@ def read_gguf(shards: Sequence[BinaryIO]) -> ModelShape:
     weights = list(_weights(tensors, layout))
     ends = (*takewhile(_is_copied, weights), *takewhile(_is_copied, reversed(weights)))
     end_bytes = sum(weight.size_bytes for weight in ends) if len(ends) < len(weights) else 0
-    return replace(assemble(layout, weights), repack_end_bytes=end_bytes)
+    merges = _length(headers[0].values.get("tokenizer.ggml.merges"))
+    unigram = headers[0].values.get("tokenizer.ggml.model") == "t5"
+    shape = assemble(layout, weights)
+    return replace(shape, repack_end_bytes=end_bytes, merges=merges, unigram=unigram)
 
 
 def _is_copied(weight: Weight) -> bool:
+    """Whether llama.cpp keeps only a repacked copy. Tied embeddings are also read in place."""
     return weight.repacks and weight.place is not End.TIED
 
 
@@ -99,8 +103,6 @@ def _layout(header: GgufHeader, tensors: list[GgufTensor]) -> Layout:
         train_context=keys.number("context_length"),
         dims=dims,
         caches=tuple([Cache()] * layers if cacheless else _caches(keys, architecture, dims, parts)),
-        merges=_length(header.values.get("tokenizer.ggml.merges")),
-        unigram=header.values.get("tokenizer.ggml.model") == "t5",
     )
 
 
@@ -112,8 +114,7 @@ def _dimensions(
     ffn = max(keys.per_layer("feed_forward_length", layers, 4 * width))
     experts = keys.number("expert_count", default=0)
     if experts:
-        # `feed_forward_length` may match no tensor here, so take the dense and shared tensors'
-        # width.
+        # `feed_forward_length` may match no tensor here, so measure the dense and shared ones.
         dense = [t.dims[-1] for t in tensors if t.name.endswith(("up.weight", "up_shexp.weight"))]
         expert_ffn = max(keys.per_layer("expert_feed_forward_length", layers, 0)) or ffn
         ffn = max(dense, default=0)

@@ -28,9 +28,7 @@ class Layout:
     dims: Dimensions
     caches: tuple[Cache, ...]
     """One for each block."""
-    merges: int = 0
-    unigram: bool = False
-    pooling: str = ""
+    pooling: str
 
 
 class End(Enum):
@@ -94,8 +92,6 @@ def assemble(layout: Layout, weights: Iterable[Weight]) -> ModelShape:
         repack_output_bytes=sums[End.OUTPUT][2] + sums[End.TIED][2],
         tiled=tiled_lead[body.repack_bytes > 0] > 0,
         largest_tensor_bytes=largest,
-        merges=layout.merges,
-        unigram=layout.unigram,
     )
 
 

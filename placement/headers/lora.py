@@ -36,8 +36,6 @@ def read_gguf_lora(file: BinaryIO, base: ModelShape) -> LoraWeights:
 
 
 def read_peft_lora(config: Any, file: BinaryIO, base: ModelShape) -> LoraWeights:
-    if not isinstance(config, dict):
-        raise HeaderError("adapter_config.json does not hold a JSON object")
     keys = Fields(config, "adapter_config.json")
     if keys.text("peft_type").upper() not in ("", "LORA"):
         raise keys.wrong("peft_type", "LORA")

@@ -45,8 +45,7 @@ def read_safetensors(
     files: Sequence[BinaryIO],
     from_engine: Mapping[str, Any] | None = None,
 ) -> ModelShape:
-    """With no `files`, the weights are estimated from the config. See `Config` for
-    `from_engine`."""
+    """With no `files`, weights are estimated from the config. `Config` explains `from_engine`."""
     model = Config(config, from_engine)
     quantization = Quantization(model)
     guessed = not files and (quantization.guessed or not model.known)

@@ -8,7 +8,7 @@ from fit.engines import preferred_engines
 from placement.config.catalogue import Catalogue, ModelSpec
 from placement.config.catalogue.source import parse_source
 from placement.errors import InputError, ModelError
-from placement.models.store import inspect
+from placement.models.store.inspection import inspect
 from roost.doctor.engines import checks_of
 from serve_apps.engines.checks import Finding
 from serve_apps.engines.registry import check_settings, config_reader

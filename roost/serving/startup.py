@@ -12,7 +12,7 @@ from typing import NoReturn
 from fit.launch import Engine
 from placement.config.catalogue import Catalogue
 from placement.errors import RoostError
-from placement.models import store
+from placement.models.store.fetching import fetch
 from placement.storage.home import roost_home
 from roost.cli.catalogue_file import describe_changes, profile_notices
 from roost.client import Client, NotRunning
@@ -224,7 +224,7 @@ def _prepare(catalogue: Catalogue, servable: Servable) -> None:
     for name, engine in _finish_review(servable).items():
         try:
             if engine:
-                store.fetch(catalogue.models[name], engine, config_reader(catalogue.engines))
+                fetch(catalogue.models[name], engine, config_reader(catalogue.engines))
         except RoostError as error:
             say(f"{name}: {error}")
 

@@ -7,6 +7,7 @@ from fit.snapshot import Capabilities
 from placement.config.catalogue import EngineSettings, ModelSpec
 from placement.errors import RoostError
 from placement.models.records import ConfigReader
+from placement.models.store.disk import verify
 from serve_apps.engines.adapter import Adapter
 from serve_apps.engines.command.adapter import CommandAdapter
 from serve_apps.engines.command_lines import CommandReader
@@ -57,8 +58,6 @@ def config_reader(settings: Mapping[str, EngineSettings]) -> ConfigReader:
 def verify_binary(settings: EngineSettings) -> None:
     """Raise `RoostError` if a configured `binary` does not match its `sha256`. Blocks."""
     if settings.binary and settings.sha256 and settings.binary.is_file():
-        from placement.models.store import verify
-
         verify(settings.binary, settings.sha256)
 
 

@@ -12,8 +12,9 @@ from fit.launch import Engine
 from fit.plan import Placement
 from placement.config.catalogue import Catalogue, ModelSpec
 from placement.errors import ModelError, RoostError
-from placement.models import store
 from placement.models.records import ConfigReader, Inspection, ModelFiles
+from placement.models.store.fetching import fetch
+from placement.models.store.inspection import inspect
 from placement.models.store.metadata import read_card
 from placement.protocol.orders import Start
 from placement.protocol.questions import ReadModels
@@ -95,8 +96,8 @@ class ModelLibrary:
         return None
 
     async def files(self, placement: Placement) -> ModelFiles:
-        spec, engine = self._spec(placement.model), placement.launch.engine
-        return await asyncio.to_thread(store.fetch, spec, engine, self._read_config)
+        spec = self._spec(placement.model)
+        return await asyncio.to_thread(fetch, spec, placement.launch.engine, self._read_config)
 
     async def order(
         self, instance: str, placement: Placement, wiring: Wiring | None
@@ -137,8 +138,8 @@ class ModelLibrary:
     def _read(self, name: str, spec: ModelSpec, fetch_for: Engine | None) -> Inspection | str:
         try:
             if fetch_for:
-                store.fetch(spec, fetch_for, self._read_config)
-            inspection = store.inspect(spec, self._read_config)
+                fetch(spec, fetch_for, self._read_config)
+            inspection = inspect(spec, self._read_config)
         except RoostError as error:
             return f"{name}: {error}"
         except Exception as error:  # One model's files must not stop the node's orders.

@@ -9,7 +9,7 @@ from platformdirs import user_cache_path
 
 from fit.launch import Engine
 from placement.config.catalogue import ModelSpec
-from placement.models.store import fetch
+from placement.models.store.fetching import fetch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

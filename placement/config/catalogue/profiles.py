@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
 MAX_FILE_BYTES = 1 * MiB
+DIGEST_VERSION = 1
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _NESTED = (
     *("items", "prefixItems", "additionalItems", "contains", "additionalProperties"),
@@ -160,10 +161,8 @@ def _target(schema: Mapping[str, Any], reference: str) -> Any:
         return None
 
 
-DIGEST_VERSION = 1
-
-
 def _portable(source: str) -> str:
+    """A source without its local folder, which differs between machines."""
     return source if source.startswith("hf://") else PurePath(source).name
 
 

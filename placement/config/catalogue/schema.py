@@ -109,7 +109,7 @@ _LabelValues = Annotated[tuple[str, ...], BeforeValidator(_label_values)]
 
 
 class Variant(Section):
-    """An entry that is served by its leader's instances. Its other keys are the leader's."""
+    """An entry that differs from another only in these keys, and runs on its instances."""
 
     lora: Loras
     aliases: tuple[Name, ...] = ()

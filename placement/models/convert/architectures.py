@@ -22,8 +22,7 @@ class TargetTensor:
     name: str
     shape: tuple[int, ...]
     rotary_rows: int = 0
-    """The rows per attention head, if llama.cpp needs each head's two halves interleaved; else
-    0."""
+    """Rows per attention head, if llama.cpp needs each head's two halves interleaved; else 0."""
     keep_float32: bool = False
 
 

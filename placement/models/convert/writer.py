@@ -63,8 +63,7 @@ def _size_as(kind: Kind, shape: Sequence[int]) -> int:
 def _converted_chunks(
     tensor: StoredTensor, target: TargetTensor, kind: Kind
 ) -> Iterator[NDArray[Any]]:
-    """Yields the tensor's data a few rows at a time, converted to `kind` in llama.cpp's row
-    order."""
+    """Yields the tensor a few rows at a time, converted to `kind`, in llama.cpp's row order."""
     rows, row_bytes = tensor.shape[0], _size_as(tensor.kind, (prod(tensor.shape[1:]),))
     group = target.rotary_rows or 1
     step = group * max(1, _CHUNK_BYTES // (group * row_bytes))

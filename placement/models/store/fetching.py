@@ -18,7 +18,7 @@ from placement.models.store.disk import (
     known_digest,
     require_room,
 )
-from placement.models.store.hub_cache import HubFile
+from placement.models.store.hub_cache import HubFile, bytes_to_download, quarantine, require_digest
 from placement.models.store.inspection import Parts, inspect_declared
 from placement.models.store.sources import Located, SourceFile, errors_naming, locate_declared
 from placement.storage.files import exclusively
@@ -28,8 +28,8 @@ def fetch(spec: ModelSpec, engine: Engine, reader: ConfigReader | None = None) -
     """Blocks until the files are ready. Safe to call from many processes. Raises ModelError."""
     if spec.memory:
         return _fetch_declared(spec, inspect_declared(spec, spec.memory).shapes[engine])
-    parts = Parts.of(spec, reader)
-    parts.shape(engine)
+    parts = Parts(spec, reader)
+    parts.shape(engine)  # Raises, before any download, if the engine cannot run the model.
     for part in parts.used_by(engine):
         if not part.weights:
             raise ModelError(
@@ -57,9 +57,8 @@ def fetch(spec: ModelSpec, engine: Engine, reader: ConfigReader | None = None) -
 
 
 def verified_digest(spec: ModelSpec) -> str:
-    """Hashes a fetched model's weights, and checks each downloaded file against the Hub's
-    digest."""
-    main = locate_declared(spec.source) if spec.memory else Parts.of(spec).main
+    """Hashes a fetched model's weights, and checks each download against the Hub's digest."""
+    main = locate_declared(spec.source) if spec.memory else Parts(spec).main
     with errors_naming(spec.source):
         return _hash_weights(main)
 
@@ -93,10 +92,7 @@ def _missing(files: Iterable[SourceFile]) -> list[tuple[Path, HubFile]]:
 def _require_room(parts: Parts, engine: Engine) -> None:
     needs = []
     for part in parts.used_by(engine):
-        if missing := _missing(part.files):
-            from placement.models.store.hub import bytes_to_download
-
-            needs += [(path, bytes_to_download(remote)) for path, remote in missing]
+        needs += [(path, bytes_to_download(remote)) for path, remote in _missing(part.files)]
         if (converted := parts.conversion(part, engine)) and not converted.exists():
             shape = parts.shape(engine)
             shape = shape if part is parts.main else shape.draft or shape
@@ -132,8 +128,6 @@ def _fetch_weights(part: Located, pinned: str | None) -> tuple[Path, ...]:
     if pinned and (found := _hash_weights(part)) != pinned:
         problem = describe_mismatch(found, pinned)
         if fresh:
-            from placement.models.store.hub import quarantine
-
             moved = [quarantine(path, remote) for path, remote in fresh]
             problem += f". The download is quarantined in {moved[0].parent}"
         raise ModelError(problem)
@@ -144,10 +138,8 @@ def _hash_weights(part: Located) -> str:
     digests = []
     for file in part.weights:
         digests.append(found := digest_of(file.path))
-        if isinstance(file.origin, HubFile) and file.origin.sha256 not in (None, found):
-            from placement.models.store.hub import require_digest
-
-            require_digest(file.path, file.origin, found, file.origin.sha256 or "")
+        if isinstance(file.origin, HubFile):
+            require_digest(file.path, file.origin, found)
     return combined_digest(digests)
 
 

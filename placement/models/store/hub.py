@@ -176,11 +176,6 @@ class _RangeReader(io.RawIOBase):
         return bytes(data[start - first : end - first])
 
 
-def bytes_to_download(file: HubFile) -> int:
-    partial = _partial_path(file)
-    return max(0, file.size - partial.stat().st_size) if partial.exists() else file.size
-
-
 def download(path: Path, remote: HubFile) -> None:
     """Downloads a file to `path` in the cache, resuming an earlier try, and checks its digest."""
     folder = repo_folder(remote.repo)
@@ -190,37 +185,14 @@ def download(path: Path, remote: HubFile) -> None:
         if path.exists():
             if path.stat().st_size == remote.size:
                 return
-            quarantine(path, remote)
+            hub_cache.quarantine(path, remote)
         resumable = remote.sha256 and remote.size <= constants.MAX_HTTP_DOWNLOAD_SIZE
         checked = _download_blob(remote) if resumable else None
         hf_hub_download(remote.repo, remote.name, revision=remote.commit)
         if checked and remote.sha256 and path.exists() and path.samefile(checked):
             disk.remember_digest(path, disk.stamp_of(path), remote.sha256)
         if remote.sha256:
-            require_digest(path, remote, disk.digest_of(path), remote.sha256)
-
-
-def require_digest(path: Path, remote: HubFile, found: str, expected: str) -> None:
-    if found != expected:
-        raise ModelError(
-            f"the download of {remote.name} has sha256 {found}, not {expected}; it is quarantined "
-            f"as {quarantine(path, remote)}, and the next try downloads it afresh"
-        )
-
-
-def quarantine(path: Path, remote: HubFile) -> Path:
-    """Moves a bad download out of the cache's blobs. It is a rename, so it works on a full disk."""
-    target = repo_folder(remote.repo) / "quarantine" / f"{Path(remote.name).name}.rejected"
-    target.parent.mkdir(exist_ok=True)
-    blob = path.parent / path.readlink() if path.is_symlink() else path
-    path.resolve().replace(target)
-    blob.unlink(missing_ok=True)
-    path.unlink(missing_ok=True)
-    return target
-
-
-def _partial_path(file: HubFile) -> Path:
-    return repo_folder(file.repo) / "blobs" / f"{disk.short_key(file.blob_id)}.incomplete"
+            hub_cache.require_digest(path, remote, disk.digest_of(path))
 
 
 def _download_blob(remote: HubFile) -> Path | None:
@@ -228,7 +200,7 @@ def _download_blob(remote: HubFile) -> Path | None:
 
     Returns the blob if this call downloaded and checked it, and otherwise None.
     """
-    url, partial = _url_of(remote), _partial_path(remote)
+    url, partial = _url_of(remote), hub_cache.partial_path(remote)
     etag = get_hf_file_metadata(url).etag or ""
     blob = partial.parent / etag
     if not etag.isalnum() or blob.exists():
@@ -246,5 +218,5 @@ def _download_blob(remote: HubFile) -> Path | None:
             )
         file.flush()
         os.fsync(file.fileno())
-    require_digest(partial, remote, disk.hash_file(partial), remote.sha256 or "")
+    hub_cache.require_digest(partial, remote, disk.hash_file(partial))
     return partial.replace(blob)

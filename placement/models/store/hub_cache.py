@@ -1,4 +1,4 @@
-"""Reads the Hugging Face cache directly, with no network.
+"""Works on the Hugging Face cache directly, with no network: its listings and failed downloads.
 
 huggingface_hub's own readers do not serve: `get_cached_repo_tree` drops each file's SHA-256,
 `try_to_load_from_cache` and `scan_cache_dir` see only downloaded files, and they import the whole
@@ -14,6 +14,8 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from placement.config.catalogue.source import HubSource
+from placement.errors import ModelError
+from placement.models.store.disk import short_key
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -82,3 +84,31 @@ def snapshot_listing(repo: str, commit: str) -> Listing:
         )
         for name, path in found.items()
     }
+
+
+def bytes_to_download(file: HubFile) -> int:
+    partial = partial_path(file)
+    return max(0, file.size - partial.stat().st_size) if partial.exists() else file.size
+
+
+def require_digest(path: Path, remote: HubFile, found: str) -> None:
+    if remote.sha256 not in (None, found):
+        raise ModelError(
+            f"the download of {remote.name} has sha256 {found}, not {remote.sha256}; it is "
+            f"quarantined as {quarantine(path, remote)}, and the next try downloads it afresh"
+        )
+
+
+def quarantine(path: Path, remote: HubFile) -> Path:
+    """Moves a bad download out of the cache's blobs. It is a rename, so it works on a full disk."""
+    target = repo_folder(remote.repo) / "quarantine" / f"{Path(remote.name).name}.rejected"
+    target.parent.mkdir(exist_ok=True)
+    blob = path.parent / path.readlink() if path.is_symlink() else path
+    path.resolve().replace(target)
+    blob.unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
+    return target
+
+
+def partial_path(file: HubFile) -> Path:
+    return repo_folder(file.repo) / "blobs" / f"{short_key(file.blob_id)}.incomplete"

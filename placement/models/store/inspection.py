@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO
 
 from fit.engines import BUILT_IN, DESCRIPTIONS, readers_of
 from fit.engines.description import FileFormat
@@ -42,29 +42,15 @@ _GGUF_ENGINES = readers_of("gguf")
 _WEIGHT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 
-@dataclass(frozen=True, slots=True)
 class Parts:
     """The located files of one catalogue entry: its model, projector, draft model and adapters."""
 
-    main: Located
-    quantize: str | None
-    projector: Located | None
-    draft: Located | None
-    loras: LoraParts
-    task: Task
-    reader: ConfigReader | None
-
-    @classmethod
-    def of(cls, spec: ModelSpec, reader: ConfigReader | None = None) -> Self:
-        return cls(
-            locate(spec.source),
-            spec.quantize,
-            locate(spec.projector, projector=True) if spec.projector else None,
-            locate(spec.draft) if spec.draft else None,
-            LoraParts.of(spec),
-            spec.task,
-            reader,
-        )
+    def __init__(self, spec: ModelSpec, reader: ConfigReader | None = None) -> None:
+        self._spec, self._reader = spec, reader
+        self.main = locate(spec.source)
+        self.projector = locate(spec.projector, "projector") if spec.projector else None
+        self.draft = locate(spec.draft) if spec.draft else None
+        self.loras = LoraParts(spec)
 
     def used_by(self, engine: Engine) -> list[Located]:
         projector = self.projector if engine in _GGUF_ENGINES else None
@@ -80,7 +66,7 @@ class Parts:
         return conversion_folder(part.source, quantize) / name
 
     def quantize_of(self, part: Located) -> str | None:
-        return self.quantize if part is self.main else None
+        return self._spec.quantize if part is self.main else None
 
     def shape(self, engine: Engine) -> ModelShape:
         """The shape as `engine` would load it. Raises `ModelError` if the engine cannot run it."""
@@ -89,12 +75,12 @@ class Parts:
     def with_loras(self, engine: Engine) -> AppliedLoras:
         shape = self._shape(self.main, engine)
         draft = self._shape(self.draft, engine) if self.draft else None
-        shape = as_launched(shape, engine, self.task, self.projector, draft)
+        shape = as_launched(shape, engine, self._spec.task, self.projector, draft)
         return self.loras.applied(shape, engine)
 
     def _shape(self, part: Located, engine: Engine) -> ModelShape:
         with errors_naming(part.source):
-            by_format = _shapes(part, self.quantize_of(part), self.reader)
+            by_format = _shapes(part, self.quantize_of(part), self._reader)
             shape = by_format[DESCRIPTIONS[engine].file_format]
             if isinstance(shape, str):
                 raise UnusableError(shape.replace("{engine}", engine))
@@ -112,7 +98,7 @@ def inspect(spec: ModelSpec, reader: ConfigReader | None = None) -> Inspection:
     """Downloads no weights, and needs no network for cached files. Raises ModelError."""
     if spec.memory:
         return inspect_declared(spec, spec.memory)
-    parts = Parts.of(spec, reader)
+    parts = Parts(spec, reader)
     shapes, unusable, lora_faults = {}, {}, {}
     for engine in BUILT_IN:
         try:
@@ -150,8 +136,7 @@ def as_launched(
     projector: Located | None,
     draft: ModelShape | None,
 ) -> ModelShape:
-    """Adds to a shape what its catalogue entry sets: the task, the projector and the draft
-    model."""
+    """Adds to a shape what its catalogue entry sets: the task, projector and draft model."""
     if task in ("embed", "rerank"):
         shape = replace(shape, encoder=True, pooling="rank" if task == "rerank" else shape.pooling)
     if projector is None or engine not in _GGUF_ENGINES:
@@ -252,7 +237,7 @@ def likeness(parts: Iterable[Located]) -> str:
     return short_key(keys)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _content_key(file: SourceFile) -> str:
     """Hashes samples from all through the file: fine-tunes of one model share size and header."""
     if isinstance(file.origin, HubFile):

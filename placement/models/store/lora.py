@@ -7,14 +7,12 @@ name it, so its error is returned as a message and not raised.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Self
 
 from fit.engines import DESCRIPTIONS
 from fit.engines.description import FileFormat
 from fit.launch import Engine
 from fit.shape import LoraWeights, ModelShape
 from placement.config.catalogue import ModelSpec
-from placement.config.catalogue.values import Lora
 from placement.errors import ModelError
 from placement.headers.lora import read_gguf_lora, read_peft_lora, together
 from placement.models.store.sources import Located, UnusableError, errors_naming, locate
@@ -36,16 +34,12 @@ class AppliedLoras:
     """Why an entry cannot be served, by its key in `ModelSpec.loras`."""
 
 
-@dataclass(frozen=True, slots=True)
 class LoraParts:
-    wanted: Mapping[str | None, tuple[Lora, ...]]
-    found: Mapping[str, Located | str]
-    """By source: the adapter's files, or the error from looking for them."""
-
-    @classmethod
-    def of(cls, spec: ModelSpec) -> Self:
-        sources = {lora.source: None for loras in spec.loras.values() for lora in loras}
-        return cls(spec.loras, {source: _located(source) for source in sources})
+    def __init__(self, spec: ModelSpec) -> None:
+        self.wanted = spec.loras
+        sources = dict.fromkeys(lora.source for loras in spec.loras.values() for lora in loras)
+        self.found = {source: _located(source) for source in sources}
+        """By source: the adapter's files, or the error from looking for them."""
 
     @property
     def located(self) -> list[Located]:
@@ -80,7 +74,7 @@ class LoraParts:
 
 def _located(source: str) -> Located | str:
     try:
-        return locate(source, lora=True)
+        return locate(source, "lora")
     except ModelError as error:
         return str(error)
 

@@ -37,8 +37,7 @@ _LOSSLESS = {"Sequence", "NFC", "Prepend", "Replace"}
 @dataclass(frozen=True, slots=True)
 class Vocabulary:
     kind: Kind
-    """With `bytes`, the tokens cover every byte of a text. The others drop or merge unknown
-    text."""
+    """With `bytes`, tokens cover every byte of a text. Other kinds drop or merge unknown text."""
     tokens: list[str]
 
 

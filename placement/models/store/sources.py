@@ -17,7 +17,7 @@ from placement.models.store.disk import Stamp, describe_os_error, short_key, sta
 from placement.models.store.hub_cache import HubFile
 
 MAX_CONFIG_BYTES = 16 * MiB
-_Role = Literal["model", "projector", "lora"]
+Role = Literal["model", "projector", "lora"]
 
 
 class UnusableError(ModelError):
@@ -99,13 +99,10 @@ def errors_naming(source: str) -> Iterator[None]:
         raise kind(text if text.startswith(source) else f"{source}: {text}") from error
 
 
-def locate(
-    source: str, projector: bool = False, offline: bool = False, lora: bool = False
-) -> Located:
+def locate(source: str, role: Role = "model", offline: bool = False) -> Located:
     """Asks the Hub only if the repository's listing is not cached, and never if `offline`."""
     with errors_naming(source):
         parsed = parse_source(source)
-        role: _Role = "projector" if projector else "lora" if lora else "model"
         if isinstance(parsed, HubSource):
             return _on_hub(source, parsed, role, offline)
         return _on_disk(source, parsed, role)
@@ -123,7 +120,7 @@ def locate_declared(source: str) -> Located:
     return locate(source)
 
 
-def _on_hub(source: str, hub_source: HubSource, role: _Role, offline: bool) -> Located:
+def _on_hub(source: str, hub_source: HubSource, role: Role, offline: bool) -> Located:
     repo, commit = hub_source.repo, hub_cache.cached_commit(hub_source)
     listing = hub_cache.cached_listing(repo, commit)
     if listing is None and offline:
@@ -144,7 +141,7 @@ def _on_hub(source: str, hub_source: HubSource, role: _Role, offline: bool) -> L
     return _choose_files(source, listing, file, hub_source.quant, role)
 
 
-def _on_disk(source: str, path: Path, role: _Role) -> Located:
+def _on_disk(source: str, path: Path, role: Role) -> Located:
     if not path.exists():
         unmounted = not path.parent.exists() and re.fullmatch(r"[\w.-]+", path.parent.name)
         hub_name = f"{path.parent.name}/{path.name}"
@@ -182,7 +179,7 @@ def _choose_files(
     names: Collection[str],
     file: Callable[[str], SourceFile],
     quant: str | None,
-    role: _Role,
+    role: Role,
 ) -> Located:
     gguf, projector = any(map(layout.is_gguf, names)), role == "projector"
     peft = "adapter_config.json" in names and not quant

@@ -1,7 +1,6 @@
 """Measures and frees the disk space that models take, for `roost list` and `roost rm`.
 
-Nothing here reads a model or uses the network. Only downloads and converted copies are ever
-deleted.
+Nothing here reads a model or uses the network. Only downloads and converted copies are deleted.
 """
 
 import os
@@ -16,7 +15,7 @@ from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
 from placement.models.store.disk import short_key
 from placement.models.store.hub_cache import HubFile, repo_folder
-from placement.models.store.sources import SourceFile, locate, locate_declared
+from placement.models.store.sources import Role, SourceFile, locate, locate_declared
 from placement.storage.files import exclusively
 from placement.storage.home import roost_home
 
@@ -40,17 +39,17 @@ def conversion_folder(source: str, quantize: str | None) -> Path:
 
 def local_files(spec: ModelSpec) -> LocalFiles:
     held = LocalFiles()
+    roles: dict[str | None, Role]
+    roles = {spec.draft: "model", spec.projector: "projector", spec.source: "model"}
     for source in spec.sources:
         on_hub = source.startswith("hf://")
         quantize = spec.quantize if source == spec.source else None
         held.conversions.add(conversion_folder(source, quantize))
         try:
-            lora = source not in (spec.source, spec.projector, spec.draft)
-            projector = source == spec.projector != spec.source
             if spec.memory and not on_hub:
                 files = locate_declared(spec.source).files
             else:
-                files = locate(source, projector, offline=True, lora=lora).files
+                files = locate(source, roles.get(source, "lora"), offline=True).files
         except ModelError as error:
             held.lacking = held.lacking or ("not downloaded" if on_hub else str(error))
             continue

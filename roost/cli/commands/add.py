@@ -14,8 +14,8 @@ from placement.config.catalogue.source import parse_source
 from placement.config.yaml_file import load_record
 from placement.config.yaml_tree import TreeError, read_tree
 from placement.errors import InputError, ModelError
-from placement.models import store
 from placement.models.store.folders import entries_under
+from placement.models.store.inspection import inspect
 from roost.cli.catalogue_file import add_file_options, apply_if_served, next_step
 from roost.cli.options import config_file
 from roost.cli.printing import printable, warn
@@ -74,7 +74,7 @@ def _problem(
     (spec,) = load_record(alone, Catalogue, folder=file.absolute().parent).models.values()
     try:
         if not force:
-            store.inspect(spec, config_reader(before.engines))
+            inspect(spec, config_reader(before.engines))
     except ModelError as error:
         return f"{name} was not added: {error}"
     return None

@@ -12,8 +12,8 @@ from fit.units import format_size
 from placement.config.catalogue import Catalogue, ModelSpec, catalogue_of, load_catalogue
 from placement.config.catalogue.source import HubSource, parse_source
 from placement.errors import InputError, ModelError
-from placement.models.store import fetch, inspect
-from placement.models.store.fetching import verified_digest
+from placement.models.store.fetching import fetch, verified_digest
+from placement.models.store.inspection import inspect
 from placement.models.store.sources import errors_naming
 from roost.cli.options import add_config_option, add_json_option, config_file
 from serve_apps.engines.registry import config_reader

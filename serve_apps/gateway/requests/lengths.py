@@ -190,7 +190,7 @@ def _context_and_vocabulary(spec: ModelSpec) -> tuple[int, SourceFile | None]:
     """
     contexts, file = [], None
     with contextlib.suppress(ModelError):
-        parts = Parts.of(spec)
+        parts = Parts(spec)
         file = vocabulary_file(parts.main)
         for engine in () if spec.memory else BUILT_IN:
             with contextlib.suppress(UnusableError):

@@ -11,7 +11,7 @@ from fit.launch import Engine, Launch
 from fit.units import MiB
 from placement.config.catalogue import ModelSpec
 from placement.headers import with_companions
-from placement.models.store import fetch
+from placement.models.store.fetching import fetch
 from tests.support import models
 from tests.support.engines import order_for
 from tests.support.figures import engine_weights_and_kv_mib

@@ -12,7 +12,7 @@ from fit.launch import Engine
 from placement.config.catalogue import EngineSettings, ModelSpec
 from placement.errors import ModelError
 from placement.headers import HeaderError, read_safetensors
-from placement.models.store import inspect
+from placement.models.store.inspection import inspect
 from serve_apps.engines.registry import config_reader
 from tests.support import configs, models
 

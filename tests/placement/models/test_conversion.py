@@ -13,7 +13,8 @@ from fit.launch import Engine
 from fit.units import MiB
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
-from placement.models.store import fetch, inspect
+from placement.models.store.fetching import fetch
+from placement.models.store.inspection import inspect
 from tests.support.checkpoints import BYTE_LEVEL, added_token, write_checkpoint
 from tests.support.hub import sha256
 from tests.support.models import MINILM, safetensors_folder

@@ -16,7 +16,8 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from fit.launch import Engine
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
-from placement.models.store import fetch, inspect
+from placement.models.store.fetching import fetch
+from placement.models.store.inspection import inspect
 from roost.cli import main
 from tests.support.checkpoints import write_checkpoint
 from tests.support.hub import sha256

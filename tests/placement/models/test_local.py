@@ -11,7 +11,10 @@ from fit.engines import BUILT_IN
 from fit.launch import Engine
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
-from placement.models.store import disk, fetch, inspect, verify
+from placement.models.store import disk
+from placement.models.store.disk import verify
+from placement.models.store.fetching import fetch
+from placement.models.store.inspection import inspect
 from placement.models.store.layout import choose_gguf, safetensors_files
 from roost.cli import main
 from tests.support.checkpoints import CONFIG, write_checkpoint
@@ -175,8 +178,8 @@ def test_pull_goes_on_past_a_broken_model(model, tiny, tmp_path, capsys):
 def test_inspecting_loads_nothing_heavy(tmp_path):
     script = (
         "import sys; from placement.config.catalogue import ModelSpec; "
-        "from placement.models import store;"
-        "store.inspect(ModelSpec(source=sys.argv[1]));"
+        "from placement.models.store.inspection import inspect;"
+        "inspect(ModelSpec(source=sys.argv[1]));"
         "print(sorted({'numpy', 'gguf', 'huggingface_hub.hf_api', 'ray'} & set(sys.modules)))"
     )
     command = [sys.executable, "-c", script, write_checkpoint(tmp_path / "st")]

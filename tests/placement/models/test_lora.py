@@ -10,7 +10,8 @@ from fit.launch import Engine
 from placement.config.catalogue import Catalogue, ModelSpec, load_catalogue
 from placement.config.yaml_file import load_record
 from placement.errors import InputError, ModelError
-from placement.models.store import fetch, inspect
+from placement.models.store.fetching import fetch
+from placement.models.store.inspection import inspect
 from roost.doctor.models import check_models
 from roost.planning import this_machine
 from serve_apps.engines.request_checks import VARIANT

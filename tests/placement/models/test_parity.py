@@ -20,7 +20,7 @@ from fit.launch import Engine
 from placement.config.catalogue import ModelSpec
 from placement.headers.gguf_file import read_header
 from placement.models.convert import tokenizer as rules
-from placement.models.store import fetch
+from placement.models.store.fetching import fetch
 from tests.support import checkpoints, engines, models
 from tests.support.checkpoints import add_sentencepiece, write_checkpoint
 

@@ -10,7 +10,8 @@ from fit.snapshot import RAM
 from fit.units import GiB
 from placement.config.catalogue import ModelSpec
 from placement.errors import ModelError
-from placement.models import store
+from placement.models.store.fetching import fetch
+from placement.models.store.inspection import inspect
 from placement.protocol.failures import Cause, Failure
 from placement.protocol.reports import Ending, Phase
 from placement.scheduler import commands as do
@@ -27,7 +28,7 @@ from tests.support.standins import write_standin
 def barred(*sources):
     files = NodeReadings()
     for node, source in enumerate(sources):
-        files.take(str(node), store.inspect(ModelSpec(source=str(source))), 0.0)
+        files.take(str(node), inspect(ModelSpec(source=str(source))), 0.0)
     return files.barred
 
 
@@ -35,7 +36,7 @@ def test_a_node_that_has_converted_a_model_is_not_barred(tmp_path, monkeypatch):
     monkeypatch.setenv("ROOST_HOME", str(tmp_path / "home"))
     converted = write_checkpoint(tmp_path / "a")
     plain = shutil.copytree(converted, tmp_path / "b" / "a", copy_function=shutil.copy)
-    store.fetch(ModelSpec(source=str(converted)), "llama.cpp")
+    fetch(ModelSpec(source=str(converted)), "llama.cpp")
     assert not barred(plain, converted)
 
 
@@ -70,10 +71,10 @@ def test_a_damaged_copy_is_named_and_an_absent_one_is_not(tmp_path):
     sound = write_standin("tiny", tmp_path / "m.gguf", fill=True)
     (tmp_path / "cut.gguf").write_bytes(sound.read_bytes()[:-4096])
     files = NodeReadings()
-    files.take("a", store.inspect(ModelSpec(source=str(sound))), 0.0)
+    files.take("a", inspect(ModelSpec(source=str(sound))), 0.0)
     for node in ("absent", "cut"):
         with pytest.raises(ModelError) as raised:
-            store.inspect(ModelSpec(source=str(tmp_path / f"{node}.gguf")))
+            inspect(ModelSpec(source=str(tmp_path / f"{node}.gguf")))
         files.take(node, str(raised.value), 0.0)
     assert "not started on cut" in files.warning and "truncated" in files.warning
     assert "on absent" not in files.warning

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from placement.config.catalogue import catalogue_of, load_catalogue
-from placement.models import store
+from placement.models.store.fetching import fetch
 from tests import ROOT
 from tests.placement.models.conftest import hub  # noqa: F401
 from tests.support.checkpoints import write_checkpoint
@@ -124,9 +124,7 @@ def test_rm_frees_conversions_and_never_the_users_files(roost, tmp_path):
     own = {path: path.stat().st_size for folder in folders for path in folder.iterdir()}
     for name, folder in zip(("a", "twin", "b"), (folders[0], *folders), strict=True):
         roost("add", name, folder)
-    made = {
-        n: store.fetch(spec, "llama.cpp").path for n, spec in load_catalogue(FILE).models.items()
-    }
+    made = {n: fetch(spec, "llama.cpp").path for n, spec in load_catalogue(FILE).models.items()}
     size = made["a"].stat().st_size
     FILE.write_text(FILE.read_text().partition("  b:")[0])
     listed = json.loads(roost("list", "--json"))
@@ -147,15 +145,13 @@ def test_downloads_go_only_when_asked_and_list_never_calls_the_hub(roost, tiny, 
     for name, quant in (("a", "Q4_0"), ("b", "Q8_0"), ("twin", "Q8_0")):
         roost("add", name, f"hf://org/repo:{quant}", "--force")
     assert roost("list").count("not downloaded") == 3 and not hub.requests
-    paths = {
-        n: store.fetch(spec, "llama.cpp").path for n, spec in load_catalogue(FILE).models.items()
-    }
+    paths = {n: fetch(spec, "llama.cpp").path for n, spec in load_catalogue(FILE).models.items()}
     assert "roost rm --downloads hf://org/repo:Q4_0" in roost("rm", "a")
     assert paths["a"].exists()
     report = json.loads(roost("rm", "--downloads", "hf://org/repo:Q4_0", "twin", "--json"))
     assert report["freed_bytes"] == len(content)
     assert not paths["a"].exists() and paths["b"].exists()
-    assert store.fetch(catalogue_of(["hf://org/repo:Q4_0"]).models["repo:Q4_0"], "llama.cpp")
+    assert fetch(catalogue_of(["hf://org/repo:Q4_0"]).models["repo:Q4_0"], "llama.cpp")
 
 
 def test_version(roost, capsys):

@@ -12,7 +12,7 @@ import urllib.request
 import pytest
 
 from placement.config.catalogue import ModelSpec
-from placement.models import store
+from placement.models.store.fetching import fetch
 from tests.support.models import SMOL, minilm_gguf
 from tests.support.running import Roost, eventually, free_port
 
@@ -60,7 +60,7 @@ def running_ollama(folder):
     try:
         eventually(lambda: run("list").returncode == 0, 60)
         # With quantised weights, two llama.cpp builds round differently and diverge at ties.
-        weights = store.fetch(ModelSpec(source=f"hf://{SMOL}"), "llama.cpp").path
+        weights = fetch(ModelSpec(source=f"hf://{SMOL}"), "llama.cpp").path
         files = {name: f"FROM {weights}\n{text}" for name, text in MODELFILES.items()}
         for name, text in (files | {"embed": f"FROM {minilm_gguf()}"}).items():
             (folder / "Modelfile").write_text(f"{text}\nPARAMETER num_thread 1\n")

@@ -11,7 +11,7 @@ from fit.estimate import estimate
 from fit.launch import Engine, Launch
 from fit.units import MiB
 from placement.config.catalogue import ModelSpec
-from placement.models import store
+from placement.models.store.inspection import inspect
 from placement.probes.processes import resident_bytes
 from tests.support.models import minilm_gguf, smol_gguf
 from tests.support.running import Roost, eventually
@@ -32,7 +32,7 @@ SETTINGS = {"context": 2048, "ubatch": 128, "prompt_cache": 0, "device": "cpu"}
 @pytest.fixture(scope="module")
 def cap_bytes():
     """Room for two ready engines, and not for three."""
-    shape = store.inspect(ModelSpec(source=str(smol_gguf()))).shapes[Engine.LLAMA_CPP]
+    shape = inspect(ModelSpec(source=str(smol_gguf()))).shapes[Engine.LLAMA_CPP]
     return int(2.5 * estimate(shape, Launch(context=2048, ubatch=128)).host.total)
 
 

@@ -15,7 +15,7 @@ from fit.snapshot import RAM
 from fit.units import GiB, MiB
 from placement.config.catalogue import Catalogue, ModelSpec, load_catalogue
 from placement.errors import InputError, RoostError
-from placement.models.store import inspect
+from placement.models.store.inspection import inspect
 from roost.doctor.examination import examine
 from serve_apps.calls import ApiError
 from serve_apps.gateway.requests.bodies import MAX_PARTS, decode_form

@@ -7,7 +7,7 @@ import pytest
 
 from fit.launch import Engine
 from placement.config.catalogue import Catalogue
-from placement.models.store import fetch
+from placement.models.store.fetching import fetch
 from serve_apps.engines.request_checks import VARIANT
 from serve_apps.engines.vllm.command import lora_arguments
 from tests.serve_apps.engines.vllm.test_server import real_case

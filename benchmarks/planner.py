@@ -17,7 +17,8 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from fit import RAM, Plan, plan_fit
+from fit import Plan, plan_fit
+from fit.snapshot import RAM
 from tests.support.clusters import CONFIGS, ask, cluster, gguf, node, resident, safetensors
 
 SIZES = [(1, 2, 5), (100, 8, 20), (1000, 8, 20)]

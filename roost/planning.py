@@ -6,9 +6,12 @@ from pathlib import Path
 from socket import gethostname
 from typing import Any, NamedTuple
 
-from fit import Engine, FitRequest, ModelShape, NodeView, Plan, Refusal, Snapshot
+from fit import FitRequest, Plan, Refusal, Snapshot
 from fit.explain import as_json
+from fit.launch import Engine
 from fit.planner import already_running, plan_fit
+from fit.shape import ModelShape
+from fit.snapshot import NodeView
 from placement.config.catalogue import Catalogue
 from placement.config.yaml_file import load_record
 from placement.errors import InputError

@@ -13,12 +13,9 @@ from fit.planner.assembly import assemble, severity
 from fit.planner.job import PlanningJob
 from fit.planner.refusals import refuse, wait_for
 from fit.planner.search import NewInstance, Option, search
-from fit.planner.sizing import context_band
 from fit.planner.state import AFTER_WAIT, EVICTING, ClusterState, ResidentCost
 from fit.request import FitPolicy, FitRequest
 from fit.snapshot import Snapshot
-
-__all__ = ["already_running", "context_band", "plan_fit"]
 
 LARGE_CLUSTER_NODES = 50
 BRIEF_PROTECTION_S = 60.0

@@ -15,8 +15,8 @@ from typing import Any
 
 import ray
 
-from fit import already_running
 from fit.explain import as_json
+from fit.planner import already_running
 from fit.snapshot import Snapshot
 from placement.config.catalogue import Catalogue
 from placement.config.catalogue.loading import changes

@@ -7,7 +7,8 @@ from dataclasses import replace
 from fit.explain import describe
 from fit.launch import Engine
 from fit.plan import Placement, Plan, Refusal
-from fit.planner import context_band, plan_fit
+from fit.planner import plan_fit
+from fit.planner.sizing import context_band
 from fit.request import FitPolicy, FitRequest, Offload
 from fit.shape import ModelShape
 from fit.snapshot import RAM, NodeView, Pool, Resident, Snapshot

@@ -5,9 +5,10 @@ from dataclasses import replace
 from statistics import fmean, median, quantiles
 from typing import TYPE_CHECKING, Any
 
-from fit import Engine, NodeView, Pool, speed
+from fit import speed
 from fit.gpu_pace import slowed
-from fit.snapshot import RAM, GpuSpeed, Speeds
+from fit.launch import Engine
+from fit.snapshot import RAM, GpuSpeed, NodeView, Pool, Speeds
 from placement.config.catalogue import Catalogue
 from placement.config.yaml_file import load_record
 from placement.hardware.named_models import hypothetical_inspection

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import fit
+from fit.snapshot import NodeView
 from placement.config.quantities import parse_size
 from placement.config.yaml_file import load_record
 from placement.errors import InputError
@@ -15,7 +16,7 @@ from placement.simulator.experiment import emptied
 
 @dataclass(frozen=True)
 class Snapshot:
-    nodes: tuple[fit.NodeView, ...] = field(repr=False)
+    nodes: tuple[NodeView, ...] = field(repr=False)
     config: dict[str, Any] = field(repr=False)
     """Its catalogue, without `engines`, `profiles`, and models' `env` and `args`."""
     time_s: float

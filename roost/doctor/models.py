@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from fit import FitRequest, NodeView, Refusal, Snapshot, describe, plan_fit
+from fit import FitRequest, Refusal, Snapshot, describe, plan_fit
 from fit.engines import preferred_engines
+from fit.snapshot import NodeView
 from placement.config.catalogue import Catalogue, ModelSpec
 from placement.config.catalogue.source import parse_source
 from placement.errors import InputError, ModelError

@@ -8,9 +8,10 @@ import pytest
 import roost
 from benchmarks.published_speeds.figures import split
 from benchmarks.published_speeds.fitting import fitted_to
-from fit import Engine, Launch, plan_fit, speed
+from fit import plan_fit, speed
 from fit.cards import NAMED_GPUS, card_of, known_name
 from fit.gpu_pace import FITTED, SELFTEST_PROMPT_TOKENS
+from fit.launch import Engine, Launch
 from fit.planner.costs import TYPICAL_INPUT_TOKENS
 from fit.planner.search import DEVICES_PRICED
 from fit.snapshot import Speeds

@@ -3,22 +3,13 @@
 from dataclasses import replace
 from functools import cache
 
-from fit import (
-    RAM,
-    Engine,
-    FitRequest,
-    Launch,
-    ModelRules,
-    NodeView,
-    Part,
-    Placement,
-    Pool,
-    Resident,
-    Snapshot,
-    speed,
-)
+from fit import FitRequest, Snapshot, speed
 from fit.engines import DESCRIPTIONS
 from fit.estimate import estimate
+from fit.launch import Engine, Launch
+from fit.plan import Part, Placement
+from fit.request import ModelRules
+from fit.snapshot import RAM, NodeView, Pool, Resident
 from fit.units import GiB
 from placement.hardware.file import HYPOTHETICAL_ENGINES
 from placement.headers import read_safetensors, shape_as_gguf

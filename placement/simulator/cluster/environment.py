@@ -9,7 +9,7 @@ from typing import Any
 
 from fit.launch import Launch
 from fit.plan import Part, Placement
-from fit.planner import context_band
+from fit.planner.sizing import context_band
 from placement.scheduler.commands import Decision
 from placement.simulator.cluster.clock import Clock
 from placement.simulator.cluster.compute import Device

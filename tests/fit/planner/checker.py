@@ -3,9 +3,11 @@
 from itertools import product
 from math import inf
 
-from fit import RAM, Engine, Plan
+from fit import Plan
 from fit.estimate import estimate, launch_problem
+from fit.launch import Engine
 from fit.room import headroom_bytes
+from fit.snapshot import RAM
 
 KEEP, PARK, DROP, STOP = "keep", "park", "drop", "stop"
 

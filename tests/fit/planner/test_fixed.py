@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fit import Engine, FitPolicy, Plan, Refusal, describe, plan_fit
+from fit import FitPolicy, Plan, Refusal, describe, plan_fit
+from fit.launch import Engine
 from tests.fit.planner.checker import check
 from tests.fit.planner.test_scenarios import EIGHT_B, gpus, planned, victims
 from tests.support.clusters import ask, cluster, gguf, node, resident, safetensors

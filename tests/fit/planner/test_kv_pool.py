@@ -2,9 +2,11 @@
 
 import pytest
 
-from fit import RAM, Engine, describe, plan_fit
+from fit import describe, plan_fit
 from fit.engines.vllm import vllm_kv_bytes
 from fit.estimate import estimate
+from fit.launch import Engine
+from fit.snapshot import RAM
 from fit.units import GiB
 from tests.fit.planner.test_shapes import placed
 from tests.support.clusters import ask, cluster, gguf, node, resident, safetensors

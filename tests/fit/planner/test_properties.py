@@ -8,9 +8,11 @@ from math import inf
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fit import RAM, Engine, FitPolicy, Launch, Plan, Refusal, as_json, plan_fit, speed
+from fit import FitPolicy, Plan, Refusal, as_json, plan_fit, speed
 from fit.estimate import estimate
+from fit.launch import Engine, Launch
 from fit.plan import Tier
+from fit.snapshot import RAM
 from fit.units import GiB
 from roost.cli.plan_text import render
 from tests.fit.planner import checker

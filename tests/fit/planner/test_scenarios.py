@@ -2,8 +2,10 @@
 
 import pytest
 
-from fit import RAM, Engine, FitPolicy, Plan, Refusal, describe, plan_fit
+from fit import FitPolicy, Plan, Refusal, describe, plan_fit
 from fit.estimate import estimate
+from fit.launch import Engine
+from fit.snapshot import RAM
 from fit.units import GiB
 from tests.fit.planner.checker import check
 from tests.support.clusters import ask, cluster, gguf, gpu_need, node, resident, safetensors

@@ -5,21 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from fit import (
-    RAM,
-    Engine,
-    FitPolicy,
-    Measured,
-    ModelRules,
-    Plan,
-    Snapshot,
-    context_band,
-    describe,
-    plan_fit,
-)
+from fit import FitPolicy, Plan, Snapshot, describe, plan_fit
 from fit.estimate import estimate
+from fit.launch import Engine, Measured
+from fit.planner.sizing import context_band
+from fit.request import ModelRules
 from fit.shape import Projector
-from fit.snapshot import CpuSpeed, GpuSpeed, Speeds
+from fit.snapshot import RAM, CpuSpeed, GpuSpeed, Speeds
 from fit.units import GiB, MiB
 from tests.fit.planner.checker import check
 from tests.support.clusters import ask, cluster, gguf, gpu_need, node, only, resident, safetensors

@@ -5,8 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from fit import RAM, Engine, FitPolicy, Measured, Part, Plan, as_json, plan_fit
+from fit import FitPolicy, Plan, as_json, plan_fit
+from fit.launch import Engine, Measured
+from fit.plan import Part
 from fit.room import room_bytes
+from fit.snapshot import RAM
 from fit.units import GiB
 from roost.cli.plan_text import render
 from tests.fit.planner.checker import check

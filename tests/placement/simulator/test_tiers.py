@@ -1,6 +1,7 @@
 """Parking with and without the weights, and what a failed start teaches, in whole clusters."""
 
-from fit import RAM, Measured
+from fit.launch import Measured
+from fit.snapshot import RAM
 from fit.units import GiB
 from placement.protocol.failures import Cause, Failure
 from placement.simulator import Traits

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import roost
-from fit import Engine
+from fit.launch import Engine
 from fit.snapshot import GpuSpeed, Speeds
 from placement.simulator import workloads, write_trace
 from placement.sizing import traffic

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib.machinery import PathFinder
 
 import pytest
 import yaml
@@ -32,22 +33,19 @@ def test_the_first_start_command_keeps_a_bad_file_from_replacing_a_good_one(tmp_
     assert [path.read_text() for path in tmp_path.glob("*.yaml")] == [sound]
 
 
-def test_an_install_removes_what_an_earlier_release_left_in_the_way_of_a_module(tmp_path):
+def test_an_install_sets_aside_what_an_earlier_release_left_in_the_way_of_a_module(tmp_path):
     def ship(*paths):
         for path in paths:
             (source / path).parent.mkdir(parents=True, exist_ok=True)
             (source / path).touch()
+        return set(paths)
 
     source, venv = tmp_path / "roost-source", tmp_path / "roost-venv/bin"
-    kept = [
-        "fit/joined.py",
-        "placement/split/__init__.py",
-        "roost/a/__init__.py",
-        "serve_apps/b.py",
-    ]
-    ship("fit/joined/__init__.py", "fit/joined/part/__init__.py", "placement/split.py")
+    stale = ship("fit/joined/__init__.py", "placement/split.py")
+    kept = ship("fit/joined/notes.txt", "roost/__init__.py", "serve_apps/a/__init__.py")
     time.sleep(1.1)  # The script compares whole seconds.
-    ship(*kept, "pyproject.toml", "constraints.txt")
+    kept |= ship("fit/joined.py", "placement/split/__init__.py", "pyproject.toml")
+    kept |= ship("constraints.txt", "roost.py")  # The second is a user's script.
     venv.mkdir(parents=True)
     for program in ("pip", "python"):
         (venv / program).symlink_to(shutil.which("true"))
@@ -55,7 +53,9 @@ def test_an_install_removes_what_an_earlier_release_left_in_the_way_of_a_module(
     subprocess.run(
         ["sh", shutil.copy(ROOT / "scripts/node", source), "install"], env=env, check=True
     )
-    assert sorted(str(path.relative_to(source)) for path in source.rglob("*.py")) == kept
+    left = {str(path.relative_to(source)) for path in source.rglob("*.*")}
+    assert left == kept | {f"{path}.stale" for path in stale}
+    assert PathFinder.find_spec("joined", [str(source / "fit")]).origin.endswith("joined.py")
 
 
 def test_a_kuberay_worker_builds_with_the_gpu_and_the_cache_that_ray_then_has():

@@ -6,10 +6,9 @@ from hashlib import sha256
 from pathlib import Path
 
 from placement.config.catalogue import Catalogue
-from placement.errors import InputError
 from placement.storage.named_keys import digest
 from roost import keys
-from roost.serving.listener import Listener
+from roost.serving.listener import Listener, has_network_keys
 from serve_apps.addresses import DEFAULT_PORT
 from serve_apps.settings import NodeSettings, RunSettings, StartedFrom
 
@@ -46,14 +45,6 @@ class ClusterOptions:
             settings=settings,
             autoscale=self.autoscale,
             options=self.digest(),
-            keyed=_may_leave_loopback(listener),
+            keyed=has_network_keys(),
             handle_key=handle_key,
         )
-
-
-def _may_leave_loopback(listener: Listener) -> bool:
-    try:
-        replace(listener, host="0.0.0.0").require_keys()
-    except InputError:
-        return False
-    return True

@@ -42,9 +42,7 @@ class Listener:
             ) from None
 
     def require_keys(self) -> None:
-        api, admin = keys.api_key(), keys.chosen_admin_key()
-        for_clients = _has_named_keys() or api
-        if not is_loopback(self.host) and not (for_clients and admin and api != admin):
+        if not has_network_keys() and not is_loopback(self.host):
             raise InputError(
                 f"--host {self.host} is beyond loopback. Set ROOST_API_KEY for clients, or give "
                 "them keys with `roost keys add NAME`. Set a different ROOST_ADMIN_KEY for "
@@ -59,6 +57,12 @@ class Listener:
             admin_operates=admin is not None,
             named={} if _has_named_keys() else None,  # The controller gives the list.
         )
+
+
+def has_network_keys() -> bool:
+    """Whether Roost may answer beyond loopback: clients have a key, and operators another."""
+    api, admin = keys.api_key(), keys.chosen_admin_key()
+    return bool((_has_named_keys() or api) and admin and api != admin)
 
 
 def _has_named_keys() -> bool:

@@ -41,7 +41,7 @@ def serve_here(
     *,
     file: Path | None,
 ) -> NoReturn:
-    """`file` is None if the models were named on the command line."""
+    """Calls `serving` once Roost is up. `file` is None for models named on the command line."""
     _say_all(start_notices(catalogue.engines))
     settings = NodeSettings(
         host=listener.host,
@@ -55,19 +55,18 @@ def serve_here(
     def work() -> None:
         from serve_apps.ray.fleet import ConsoleReader, Fleet, runner_failure, start_serve
 
-        fleet = Fleet(RunSettings(catalogue=catalogue, settings=settings))
-        client, console = listener.client(), ConsoleReader(fleet.controller)
+        run = RunSettings(catalogue=catalogue, settings=settings)
+        fleet, client = Fleet(run), listener.client()
         try:
             start_serve()
             fleet.reconcile()
             if not _await_gateway(client, runner_failure, supervisor.stop):
                 return
-            servable = _review(catalogue, client)
-            servable = servable if file else _at_least_one(servable)
-            print(_banner(client.url), flush=True)
+            servable = _announce(_review(catalogue, client), client.url, file)
             serving()
             supervisor.probe(client)
             threading.Thread(target=_prepare, args=(catalogue, servable), daemon=True).start()
+            console = ConsoleReader(run)
             while not supervisor.stop.is_set():
                 _say_all(console.read(CONSOLE_POLL_S))
         finally:
@@ -113,30 +112,30 @@ def serve_on_cluster(
         proxy.ensure_serve(listener.host, {str(listener.port), *ports})
         here = fleet.this_node().settings(run.settings)
         client = Listener(here.host, here.port).client()
-        deployed, keep_running = joining.Deployed(run), False
+        joining.deploy(run)
+        keep_running = False
         try:
-            if not _await_gateway(client, deployed.failure, stop):
+            if not _await_gateway(client, joining.start_failure, stop):
                 return
             deadline = time.monotonic() + OTHER_NODES_S
-            while deployed.starting() and time.monotonic() < deadline:
+            while joining.is_starting() and time.monotonic() < deadline:
                 if stop.wait(0.2):
                     return
             may_grow = launcher_bounds().elastic if autoscale is None else autoscale
-            servable = _review(run.catalogue, client, may_grow)
-            servable = servable if file else _at_least_one(servable)
-            print(_banner(client.url), flush=True)
+            servable = _announce(_review(catalogue, client, may_grow), client.url, file)
             say(proxy.describe())
+            console = fleet.ConsoleReader(run)
             if detach:
-                _say_all(deployed.console_lines(0.0))
+                _say_all(console.read(0.0))
                 _finish_review(servable)
                 keep_running = not stop.is_set()
                 return
             threading.Thread(target=_finish_review, args=(servable,), daemon=True).start()
-            while not stop.is_set() and deployed.exists():
-                _say_all(deployed.console_lines(CONSOLE_POLL_S))
+            while not stop.is_set() and joining.is_deployed():
+                _say_all(console.read(CONSOLE_POLL_S))
         finally:
             if not keep_running:
-                deployed.close()
+                joining.undeploy()
 
     with joining.joined_ray(address):
         supervisor = Supervisor()
@@ -206,11 +205,14 @@ def _review(catalogue: Catalogue, client: Client, may_grow: bool = False) -> Ser
             yield name, None
 
 
-def _at_least_one(servable: Servable) -> Servable:
-    """Without a file there is nothing to fix and apply, so at least one model must be servable."""
-    if (first := next(servable, None)) is None:
-        raise RoostError("none of the models can be served")
-    return chain([first], servable)
+def _announce(servable: Servable, url: str, file: Path | None) -> Servable:
+    """Prints the banner. Without a file to fix and apply, one model must first prove servable."""
+    if not file:
+        if (first := next(servable, None)) is None:
+            raise RoostError("none of the models can be served")
+        servable = chain([first], servable)
+    print(_banner(url), flush=True)
+    return servable
 
 
 def _finish_review(servable: Servable) -> dict[str, Engine | None]:

@@ -172,15 +172,11 @@ def _instance(instance: InstanceStatus, node: NodeStatus, pinned: bool) -> Insta
 
 def _activity(instance: InstanceStatus) -> tuple[str, float | None]:
     """What the instance is doing, and its progress from 0 to 1 if that can be measured."""
-    phase, spent_s, expected_s = (
-        instance["phase"],
-        instance["phase_s"],
-        instance["expected_start_s"],
-    )
+    phase, spent_s = instance["phase"], instance["phase_s"]
     if instance["pause"] == "suspended":
         held = instance["running"] + instance["waiting"]
         return "its process is suspended" + (f", with {held} held up" if held else ""), None
-    if phase == "starting" and expected_s:
+    if phase == "starting" and (expected_s := instance["expected_start_s"]):
         doing = f"starting: {format_duration(spent_s)} of about {format_duration(expected_s)}"
         return doing, min(spent_s / expected_s, LOADING_CEILING)
     if instance["running"]:

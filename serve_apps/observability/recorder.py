@@ -132,12 +132,13 @@ def _engine_times(
     """Splits the time that a request did not spend waiting into reading and writing."""
     waits = outcome.waits
     rest_s = max(0.0, ended_at - outcome.arrived_at - waits.queued_s - waits.loading_s)
-    writing_s: float | None
     if outcome.first_token_at is not None:
         writing_s = ended_at - outcome.first_token_at
     elif outcome.request.get("stream") is True or not APIS[outcome.path].output_limits:
         writing_s = 0.0
-    elif (writing_s := _reported_writing_s(reply)) is None:
+    elif reported := _WRITING_MS.search(reply):  # From llama.cpp's `timings`.
+        writing_s = float(reported[1]) / 1000
+    else:
         return None, rest_s
     return max(0.0, rest_s - writing_s), min(writing_s, rest_s)
 
@@ -161,17 +162,11 @@ def reported_tokens(reply: bytes) -> tuple[int | None, int | None]:
     return None, counts.get(b"output_tokens")
 
 
-def _reported_writing_s(reply: bytes) -> float | None:
-    """The time in which the answer was generated, from llama.cpp's `timings`."""
-    found = _WRITING_MS.search(reply)
-    return float(found[1]) / 1000 if found else None
-
-
 def estimated_input_tokens(request: dict[str, Any]) -> int:
     """Estimates from the length of the prompt's text. Images and audio are not counted."""
     values = [request[key] for key in PROMPT_KEYS if key in request]
     characters = 0
-    for value in values:
+    for value in values:  # The list grows as nested values are found.
         room = WALK_LIMIT - len(values)
         if isinstance(value, str):
             characters += len(value)

@@ -12,6 +12,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -77,11 +78,11 @@ class NodeService:
         self, name: str, ray_node: RayNode, controller: Any, settings: NodeSettings
     ) -> None:
         require_protocol(settings.protocol)
-        self._name, self._ray_node = name, ray_node
+        self._name, self._controller = name, controller
         self._leaving: asyncio.Task[None] | None = None
         self._peers: PeerClient | None = None
         async with AsyncExitStack() as undo:
-            await self._start(name, controller, settings, undo)
+            await self._start(ray_node, settings, undo)
             self._undo = undo.pop_all()
 
     async def __del__(self) -> None:
@@ -96,14 +97,13 @@ class NodeService:
     def catalogue(self) -> Catalogue:
         return self._versioned.catalogue
 
-    async def _start(
-        self, name: str, controller: Any, settings: NodeSettings, undo: AsyncExitStack
-    ) -> None:
-        tasks = Tasks()
+    async def _start(self, ray_node: RayNode, settings: NodeSettings, undo: AsyncExitStack) -> None:
+        name, controller, tasks = self._name, self._controller, Tasks()
+        # Only a node of a cluster has this socket, for requests from the other nodes' gateways.
         listener = undo.enter_context(_peer_listener(settings)) if settings.secret else None
         address = (settings.peer_host, listener.getsockname()[1]) if listener else None
         self._client = client = ControllerClient(name, address, controller, tasks)
-        self._local_node = local_node = LocalNode(name, self._ray_node, settings, client.send)
+        self._local_node = local_node = LocalNode(name, ray_node, settings, client.send)
         if listener:
             await local_node.gpus.take_free()
         self._versioned = await client.attach()
@@ -183,15 +183,17 @@ class NodeService:
         )
         tasks.keep("the connection to the controller", listening)
         tasks.keep("the copy of the keys", key_copy.follow)
-        tasks.spawn(health.monitor(partial(self._give_up, name, controller)))
+        tasks.spawn(self._exit_on_fault())
         if not settings.embedded:
             tasks.keep("the description of the node", local_node.keep_described)
             tasks.spawn(local_node.gpus.take_the_rest())
 
-    def _give_up(self, name: str, controller: Any, fault: str) -> None:
-        """Exits: Serve replaces a dead runner at once, but an unhealthy one only after 3 checks."""
+    async def _exit_on_fault(self) -> None:
+        """Serve replaces a dead runner at once, but an unhealthy one only after 3 checks."""
+        while not (fault := self._health.fault()):  # noqa: ASYNC110
+            await asyncio.sleep(HEALTH_CHECK_S)
         logger.error("The runner is leaving: %s.", fault)
-        controller.note.remote(f"The runner on {name} is leaving: {fault}.")
+        self._controller.note.remote(f"The runner on {self._name} is leaving: {fault}.")
         self._leaving = asyncio.create_task(asyncio.wait_for(self._undo.aclose(), CLOSING_S))
         self._leaving.add_done_callback(lambda _: os._exit(1))
 
@@ -250,38 +252,31 @@ class NodeService:
         self._router.introduce()
 
 
+@dataclass(frozen=True, slots=True)
 class RunnerHealth:
-    def __init__(
-        self, client: ControllerClient, runner: NodeRunner, tasks: Tasks, sockets: Path
-    ) -> None:
-        self._client = client
-        self._runner = runner
-        self._tasks = tasks
-        self._sockets = sockets
-        self._raylet = os.getppid()
+    client: ControllerClient
+    runner: NodeRunner
+    tasks: Tasks
+    sockets: Path
+    raylet_pid: int = field(default_factory=os.getppid)
 
     def fault(self) -> str | None:
         """Why this runner has to be replaced, if it does."""
-        if os.getppid() != self._raylet:
+        if os.getppid() != self.raylet_pid:
             return "Ray has stopped on this node"
-        return self._tasks.fault or self._runner.fault or restore_folder(self._sockets)
+        return self.tasks.fault or self.runner.fault or restore_folder(self.sockets)
 
     def trouble(self) -> ApiError | None:
         """Why no model could be loaded now, for `/health`."""
         if fault := self.fault():
             return ApiError("node_lost", f"The runner has to start again: {fault}.")
-        if (silent_s := self._client.silent_s()) > CONTROLLER_SILENCE_S:
+        if (silent_s := self.client.silent_s()) > CONTROLLER_SILENCE_S:
             message = f"The placement controller has not answered for {silent_s:.0f} s."
             return ApiError("controller_unavailable", message)
-        sample = self._runner.node.memory.sample
+        sample = self.runner.node.memory.sample
         if all(pool.free_bytes is None for pool in sample.gpus or (sample.ram,)):
             return ApiError("does_not_fit", "Free memory cannot be read; see `roost doctor`.")
         return None
-
-    async def monitor(self, give_up: Callable[[str], None]) -> None:
-        while not (fault := self.fault()):  # noqa: ASYNC110
-            await asyncio.sleep(HEALTH_CHECK_S)
-        give_up(fault)
 
 
 async def _close_gracefully(gateway: web.AppRunner, timeout_s: float) -> None:

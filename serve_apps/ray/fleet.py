@@ -61,13 +61,14 @@ def failure_of(status: ApplicationStatusOverview) -> str | None:
 class ConsoleReader:
     """Fetches the lines that the controller has for the console of `roost serve`."""
 
-    def __init__(self, controller: Any) -> None:
-        self._fetch = controller.console_lines
+    def __init__(self, run: RunSettings) -> None:
+        self._controller = ray.get_actor(controller_name(run), NAMESPACE)
         self._call: Any = None
 
     def read(self, timeout_s: float) -> list[str]:
         """A call that outlasts `timeout_s` is reused next time, because each new one costs CPU."""
-        call, self._call = self._call or self._fetch.remote(POLL_S if timeout_s else 0), None
+        call = self._call or self._controller.console_lines.remote(POLL_S if timeout_s else 0)
+        self._call = None
         try:
             return list(ray.get(call, timeout=timeout_s or POLL_S))
         except GetTimeoutError:
@@ -151,6 +152,7 @@ class Fleet:
     def close(self) -> None:
         self.controller.save.remote()
         applications = [match[0] for match in runner_applications()]
+        # Start every deletion before waiting for the first, so that the runners stop together.
         for application in applications[1:]:
             serve.delete(application, _blocking=False)
         for application in applications:

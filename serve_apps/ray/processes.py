@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 FROZEN_CHECKS = 10
-"""Counted in checks and not seconds, so time in which this process was also suspended is free."""
+"""In checks and not seconds, so that a suspension of this process too does not count."""
 CHECKS_PER_SCAN = 3
 GONE = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
@@ -85,7 +85,8 @@ class RayProcesses:
         parents, self._watched = (self._root.pid, self._vital["raylet"].pid), []
         for process in self._known:
             with suppress(psutil.NoSuchProcess):
-                self._watched += [process] * (process.ppid() in parents)
+                if process.ppid() in parents:
+                    self._watched.append(process)
         return before - self._known
 
 

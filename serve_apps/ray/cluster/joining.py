@@ -98,40 +98,31 @@ def delete(application: str) -> None:
         serve.delete(match[0])
 
 
-class Deployed:
-    """Roost as a Serve application, which outlives this process."""
+def deploy(run: RunSettings) -> None:
+    """Starts Roost as a Serve application, which outlives this process. It does not wait."""
+    target = serve.RunTarget(cluster_application(run), APPLICATION, ROUTE_PREFIX, fleet.LOGGING)
+    serve.run_many([target], wait_for_applications_running=False)
 
-    def __init__(self, run: RunSettings) -> None:
-        self._run = run
-        self._console: fleet.ConsoleReader | None = None
-        target = serve.RunTarget(cluster_application(run), APPLICATION, ROUTE_PREFIX, fleet.LOGGING)
-        serve.run_many([target], wait_for_applications_running=False)
 
-    def failure(self) -> str | None:
-        """Why the reconciler or this machine's runner failed to start, if either did."""
-        reconciler = serve.status().applications.get(APPLICATION)
-        return (
-            (fleet.failure_of(reconciler) or fleet.runner_failure())
-            if reconciler
-            else "it was deleted"
-        )
+def start_failure() -> str | None:
+    """Why the reconciler or this machine's runner failed to start, if either did."""
+    if (status := serve.status().applications.get(APPLICATION)) is None:
+        return "it was deleted"
+    return fleet.failure_of(status) or fleet.runner_failure()
 
-    def starting(self) -> bool:
-        ours = [*fleet.runner_applications().values(), serve.status().applications.get(APPLICATION)]
-        return any(status and status.status == "DEPLOYING" for status in ours)
 
-    def console_lines(self, timeout_s: float) -> list[str]:
-        if self._console is None:
-            controller = ray.get_actor(fleet.controller_name(self._run), fleet.NAMESPACE)
-            self._console = fleet.ConsoleReader(controller)
-        return self._console.read(timeout_s)
+def is_starting() -> bool:
+    ours = [*fleet.runner_applications().values(), serve.status().applications.get(APPLICATION)]
+    return any(status and status.status == "DEPLOYING" for status in ours)
 
-    def exists(self) -> bool:
-        return APPLICATION in serve.status().applications
 
-    def close(self) -> None:
-        """Deletes the application. It waits only briefly, since Serve finishes the job anyway."""
-        serve.delete(APPLICATION, _blocking=False)
-        deadline = time.monotonic() + CLOSING_S
-        while time.monotonic() < deadline and self.exists():
-            time.sleep(0.1)
+def is_deployed() -> bool:
+    return APPLICATION in serve.status().applications
+
+
+def undeploy() -> None:
+    """Undoes `deploy`. It waits only briefly, since Serve finishes the job anyway."""
+    serve.delete(APPLICATION, _blocking=False)
+    deadline = time.monotonic() + CLOSING_S
+    while time.monotonic() < deadline and is_deployed():
+        time.sleep(0.1)

@@ -6,7 +6,7 @@ where ACTION is joined, update-workers, finish-upgrade, or on-workers COMMAND.
 
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -103,13 +103,18 @@ def on_workers(config: dict[str, Any], command: str) -> bool:
     return reached_all
 
 
+ACTIONS: dict[str, Callable[..., bool]] = {
+    "update-workers": update_workers,
+    "finish-upgrade": finish_upgrade,
+    "on-workers": on_workers,
+}
+
+
 def main(action: str, *arguments: str) -> bool:
     if action == "joined":
         return joined()
     config = yaml.safe_load(LAUNCHER_FILE.expanduser().read_text())
-    if action == "on-workers":
-        return on_workers(config, *arguments)
-    return update_workers(config) if action == "update-workers" else finish_upgrade(config)
+    return ACTIONS[action](config, *arguments)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ def ensure_serve(host: str, gateway_ports: Collection[str | None]) -> None:
     """Starts Serve unless it is running, with its proxy on a port that no gateway uses."""
     if serve_controller() is None:
         proxy_host = (host or "0.0.0.0") if host in EVERY_INTERFACE else "127.0.0.1"
-        serve.start(http_options={"host": proxy_host, "port": _spare_port(gateway_ports)})
+        port = next(p for p in count(DEFAULT_PORT) if str(p) not in gateway_ports and _is_free(p))
+        serve.start(http_options={"host": proxy_host, "port": port})
 
 
 def gateway_port(chosen: int | None) -> int:
@@ -42,10 +43,6 @@ def describe() -> str:
     if proxy := proxy_address():
         return f"Serve's proxy has it too, at {local_url(*proxy)}{ROUTE_PREFIX}/v1"
     return f"Serve was started without a proxy on this cluster, so there is no {ROUTE_PREFIX}."
-
-
-def _spare_port(taken: Collection[str | None]) -> int:
-    return next(port for port in count(DEFAULT_PORT) if str(port) not in taken and _is_free(port))
 
 
 def _is_free(port: int) -> bool:

@@ -49,6 +49,7 @@ class Reconciler:
     def __init__(self, run: RunSettings) -> None:
         require_protocol(run.settings.protocol)
         require_token()
+        # An earlier run that did not stop cleanly has left its controller behind.
         for actor in ray.util.list_named_actors(all_namespaces=True):
             if actor["namespace"] == NAMESPACE and actor["name"] != controller_name(run):
                 ray.kill(ray.get_actor(actor["name"], NAMESPACE))
@@ -61,6 +62,7 @@ class Reconciler:
         self._seen_in_service: dict[str, str] = {}
         """The id of the node that has been in service under each name."""
         self._silent: set[str] = set()
+        """The names of nodes that were in service, and have stopped reporting."""
         self._in_service: frozenset[str] = frozenset()
         self._missing = (0, 0.0)
         """How many nodes are missing, and when that number last rose."""
@@ -138,6 +140,7 @@ class Reconciler:
                 logger.exception("The catalogue's file could not be deployed again.")
 
     def _node_awaited(self, unneeded: int) -> bool:
+        """Whether a node went missing within `AWAIT_S`, other than the `unneeded` ones."""
         expected = max(len(self._fleet.nodes) - unneeded, 1 + self._bounds.least_workers)
         missing = max(0, expected - len(self._in_service))
         before, since = self._missing
@@ -162,6 +165,7 @@ class Reconciler:
         self._silent = self._seen_in_service.keys() - request.in_service
 
     def _scale(self, request: ScalingRequest) -> None:
+        """Asks the autoscaler for a node if one is needed, and releases workers that stay empty."""
         nodes, controller = self._fleet.nodes, self._fleet.controller
         if request.asks or request.refused:
             self._released.clear()
@@ -172,7 +176,7 @@ class Reconciler:
         if bundles != self._requested:
             request_resources(bundles=bundles)
             self._requested = bundles
-        workers = {name: m.id for name, m in nodes.items() if HEAD not in m.resources}
+        workers = {name: node.id for name, node in nodes.items() if HEAD not in node.resources}
         for name in request.empty:
             spare = len(workers) - len(self._released) > self._bounds.least_workers
             if spare and name in workers and ray.get(controller.release.remote(name), timeout=5):
@@ -224,7 +228,7 @@ class Redeployer:
 
 
 class ResidentMarker:
-    """Never started."""
+    """The class of the deployments below, which only carry a name. It is never started."""
 
 
 def _show_in_serve_status(lines: Collection[str]) -> None:

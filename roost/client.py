@@ -94,14 +94,19 @@ class Client:
         self, catalogue: dict[str, Any], *, dry_run: bool = False, **query: object
     ) -> dict[str, Any]:
         """docs/reference/http-api.md lists the parameters that `query` may hold."""
-        return self._configure("/roost/apply", catalogue, dry_run, query)
+        path = "/roost/apply/dry-run" if dry_run else "/roost/apply"
+        return self._call(f"{path}?{_query(query)}", catalogue, timeout_s=APPLY_TIMEOUT_S)
 
     def undo(self, *, dry_run: bool = False) -> dict[str, Any]:
-        return self._configure("/roost/undo", {}, dry_run, {})
+        path = "/roost/undo/dry-run" if dry_run else "/roost/undo"
+        return self._call(path, {}, timeout_s=APPLY_TIMEOUT_S)
 
     def served_file(self) -> Path | None:
-        """The file that a Roost on this machine was started with."""
-        file = self._call("/roost/file")["file"] if self.local else None
+        """The file that a Roost on this machine was started with, if one runs and will say."""
+        try:
+            file = self._call("/roost/file")["file"] if self.local else None
+        except (NotRunning, Refused):
+            return None
         return Path(file) if file else None
 
     @property
@@ -139,12 +144,6 @@ class Client:
 
     def chat(self, request: dict[str, Any]) -> dict[str, Any]:
         return self._call("/v1/chat/completions", request, timeout_s=None)
-
-    def _configure(
-        self, path: str, body: dict[str, Any], dry_run: bool, query: dict[str, object]
-    ) -> dict[str, Any]:
-        path += "/dry-run" if dry_run else ""
-        return self._call(f"{path}?{_query(query)}", body, timeout_s=APPLY_TIMEOUT_S)
 
     def _call(
         self, path: str, body: dict[str, Any] | None = None, **options: Any

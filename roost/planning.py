@@ -13,7 +13,7 @@ from fit.planner import already_running, plan_fit
 from fit.shape import ModelShape
 from fit.snapshot import NodeView
 from placement.config.catalogue import Catalogue
-from placement.config.yaml_file import load_record
+from placement.config.yaml_file import label_of, load_record
 from placement.errors import InputError
 from placement.hardware.file import Hardware
 from placement.hardware.hypothetical import hypothetical_policy, hypothetical_snapshot
@@ -33,7 +33,7 @@ class Planned(NamedTuple):
 
 def plan(name: str, config: Given, hardware: Given | Snapshot | None) -> Planned:
     """With no `hardware`, on this machine."""
-    catalogue, where = load_record(config, Catalogue), _label(config, "config")
+    catalogue, where = load_record(config, Catalogue), label_of(config, "config")
     if (model := catalogue.resolve(name)) is None:
         raise InputError(f"{where}: `models` has no {name!r}; {catalogue.advice_on(name)}")
 
@@ -50,14 +50,11 @@ def plan(name: str, config: Given, hardware: Given | Snapshot | None) -> Planned
         policy, snapshot = catalogue.policy.fit, hardware or this_machine(catalogue)
     else:
         policy, nodes = hypothetical_policy(catalogue), load_record(hardware, Hardware)
-        snapshot = hypothetical_snapshot(nodes, catalogue, shapes_of, _label(hardware, "hardware"))
+        label = label_of(hardware, "hardware")
+        snapshot = hypothetical_snapshot(nodes, catalogue, shapes_of, label)
     request = FitRequest(model=model, shapes=shapes_of(model), rules=catalogue.models[model].rules)
     outcome = already_running(snapshot, model) or plan_fit(snapshot, request, policy)
     return Planned(outcome, as_json(outcome, snapshot, policy), request, snapshot)
-
-
-def _label(given: Given, otherwise: str) -> str:
-    return str(given) if isinstance(given, Path | str) else otherwise
 
 
 def this_machine(catalogue: Catalogue) -> Snapshot:

@@ -216,6 +216,11 @@ def load_record(
         raise InputError("\n".join(problems)) from None
 
 
+def label_of(given: object, otherwise: str) -> str:
+    """What error messages call an input of `load_record`: its path, if it is a file."""
+    return str(given) if isinstance(given, Path | str) else otherwise
+
+
 def file_digest(path: Path) -> str | None:
     """A YAML file's SHA-256, to compare it between machines. None if unreadable or too large."""
     try:

@@ -4,7 +4,6 @@ from placement.simulator import workloads
 from placement.simulator.baselines import POLICIES
 from placement.simulator.experiment import simulate
 from placement.simulator.requests import Arrival
-from placement.simulator.results import Outcome, Result, Stay
 from placement.simulator.setting import Faults, Traits
 from placement.simulator.traces.trace import read_trace, write_trace
 
@@ -12,9 +11,6 @@ __all__ = [
     "POLICIES",
     "Arrival",
     "Faults",
-    "Outcome",
-    "Result",
-    "Stay",
     "Traits",
     "read_trace",
     "simulate",

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile, takewhile
 
 from fit import plan_fit
 from fit.plan import Placement, Plan, Refusal
@@ -37,9 +38,10 @@ def _count_lru(setting: Setting, trace: Sequence[Arrival]) -> Iterator[Setting]:
     requests = sorted(_requests(setting, trace), key=_weight_bytes, reverse=True)
     packed = _packed(setting.nodes, requests, setting.catalogue.policy.fit)
     fitted = {placement.model for placement in packed}
-    # A model that fits nowhere does not end the count.
-    leading = "".join("1" if request.model in fitted else " " for request in requests).split()
-    return _lru(setting, trace, most=len(leading[0]) if leading else 1)
+    # Count from the largest model that fits, up to the first after it that does not.
+    from_largest = dropwhile(lambda request: request.model not in fitted, requests)
+    most = len(list(takewhile(lambda request: request.model in fitted, from_largest)))
+    return _lru(setting, trace, most=most or 1)
 
 
 def _static(setting: Setting, trace: Sequence[Arrival]) -> Iterator[Setting]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fit.snapshot import NodeView, Pool, Snapshot
 from placement.config.catalogue import Catalogue
-from placement.config.yaml_file import load_record, suggest
+from placement.config.yaml_file import label_of, load_record, suggest
 from placement.errors import InputError, ModelError
 from placement.hardware.file import STATE_SPEED, Hardware
 from placement.hardware.hypothetical import hypothetical_snapshot
@@ -67,11 +67,6 @@ def _run(setting: Setting, trace: Sequence[Arrival], policy: str) -> Result:
         problems={r.arrival.model: r.message for r in reversed(requests) if r.message},
         assumptions=assumptions(setting.traits or ()),
     )
-
-
-def label_of(given: object, otherwise: str) -> str:
-    """The name of an input in error messages: its path, if it is a file."""
-    return str(given) if isinstance(given, Path | str) else otherwise
 
 
 def setting_of(config: ConfigLike, hardware: HardwareLike) -> Setting:

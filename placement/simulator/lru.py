@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from math import inf
-from typing import NamedTuple
 
 from fit import plan_fit
 from fit.plan import Placement, Plan, Refusal, Tier, Victim
@@ -18,6 +17,7 @@ Moves = dict[str, Tier | None]
 """By instance: the tier in which it is parked, or None if it is stopped."""
 
 
+@dataclass(eq=False)
 class LeastRecentlyUsed:
     """Evicts the least recently used models until the newcomer fits, sparing any that it can.
 
@@ -25,16 +25,14 @@ class LeastRecentlyUsed:
     never fit.
     """
 
-    def __init__(self, drains: bool, levels: Sequence[int] = (), most: int | None = None) -> None:
-        """With `drains`, busy models are evicted too. `most` limits the number of instances.
-
-        A victim parks at the first of vLLM's sleep `levels` that the RAM has room for. If there is
-        none it takes the last, and the oldest parked instances are stopped.
-        """
-        self._drains = drains
-        self._levels = levels
-        self._most = most
-        self._sites: dict[Hashable, list[Placement] | Refusal] = {}
+    drains: bool
+    """Whether busy models are evicted too."""
+    levels: Sequence[int] = ()
+    """A victim parks at the first of these vLLM sleep levels that the RAM has room for. If there is
+    none it takes the last, and the oldest parked instances are stopped."""
+    most: int | None = None
+    """A limit on the number of instances."""
+    _sites: dict[Hashable, list[Placement] | Refusal] = field(default_factory=dict, init=False)
 
     def __call__(
         self, snapshot: Snapshot, request: FitRequest, policy: FitPolicy
@@ -43,8 +41,9 @@ class LeastRecentlyUsed:
             return plan_fit(snapshot, request, policy)
         usage = _PoolUsage(snapshot, policy)
         residents = usage.residents.values()
+        others = (r for r in residents if r.placement.model != request.model)
         movable = sorted(
-            (r for r in residents if not _fixed(r, request) and self._may_go(r, request)),
+            (r for r in others if not (_fixed(r, request) or self._must_finish(r))),
             key=lambda r: (-r.idle_s, r.drain_s, r.id),
         )
         own = [r for r in residents if r.placement.model == request.model]
@@ -60,14 +59,13 @@ class LeastRecentlyUsed:
             if (moves := self._clear(usage, short, movable, request)) is not None:
                 stops = sum(tier is None for tier in moves.values())
                 idle_s = min((usage.residents[id].idle_s for id in moves), default=inf)
-                options.append(
-                    _Option((stops, -idle_s, usage.neighbours(placement)), placement, moves)
-                )
+                # Prefer the fewest stops, then the oldest victims, then the fewest neighbours.
+                options.append(((stops, -idle_s, usage.neighbours(placement)), placement, moves))
         if not options:
             return Refusal(
                 model=request.model, kind="blocked", need_bytes=0, room_bytes=0, transient=True
             )
-        _, placement, moves = min(options, key=lambda option: option.rank)
+        _, placement, moves = min(options, key=lambda option: option[0])
         if not parked:
             moves |= {resident.id: None for resident in own}
         if not (parked or moves):
@@ -85,12 +83,8 @@ class LeastRecentlyUsed:
         wakes = parked.id if parked else None
         return Plan(placement=placement, victims=tuple(victims), wakes=wakes)
 
-    def _may_go(self, resident: Resident, request: FitRequest) -> bool:
-        other = resident.placement.model != request.model
-        return other and not self._must_finish(resident)
-
     def _must_finish(self, resident: Resident) -> bool:
-        return resident.protected or (resident.drain_s > 0 and not self._drains)
+        return resident.protected or (resident.drain_s > 0 and not self.drains)
 
     def _free_sites(
         self, snapshot: Snapshot, request: FitRequest, policy: FitPolicy
@@ -130,7 +124,7 @@ class LeastRecentlyUsed:
         if eviction.lacks(short):
             return None
         eviction.spare()
-        surplus = len(usage.residents) + 1 - self._most if self._most else 0
+        surplus = len(usage.residents) + 1 - self.most if self.most else 0
         for resident in movable:
             if len(eviction.moves) < surplus:
                 eviction.move(resident, None)
@@ -139,18 +133,11 @@ class LeastRecentlyUsed:
     def _tier(self, eviction: "_Eviction", resident: Resident) -> Tier | None:
         tiers = {1 + tier.drops_weights: tier for tier in resident.placement.tiers}
         ram = (resident.placement.parts[0].node, RAM)
-        allowed = [tiers[level] for level in self._levels if level in tiers]
+        allowed = [tiers[level] for level in self.levels if level in tiers]
         for tier in allowed[:-1]:
             if eviction.short[ram] + tier.claims[RAM] <= resident.claims[RAM]:
                 return tier
         return allowed[-1] if allowed else None
-
-
-class _Option(NamedTuple):
-    rank: tuple[float, ...]
-    """The fewest stops, then the oldest victims, then the fewest neighbours."""
-    placement: Placement
-    moves: Moves
 
 
 class _PoolUsage:
@@ -193,7 +180,7 @@ class _Eviction:
     def __init__(self, usage: _PoolUsage, short: Counter[PoolId]) -> None:
         self.moves: Moves = {}
         self.short = short
-        self._books = usage
+        self._claims = usage.claims
 
     def lacks(self, pools: Mapping[PoolId, int] | frozenset[PoolId]) -> bool:
         return any(self.short[pool] > 0 for pool in pools)
@@ -215,7 +202,7 @@ class _Eviction:
     def _freed(self, id: str) -> dict[PoolId, int]:
         """The bytes that a victim's move frees, in the pools that the newcomer needs."""
         kept = tier.claims if (tier := self.moves[id]) else {}
-        claims = self._books.claims[id].items()
+        claims = self._claims[id].items()
         return {pool: size - kept.get(pool[1], 0) for pool, size in claims if pool in self.short}
 
 

@@ -16,7 +16,7 @@ from placement.simulator.setting import DISK_BYTES_S
 TIMED_OUT = "queue_timeout"
 
 
-class Stay(NamedTuple):
+class StateSpan(NamedTuple):
     """A span of time that one part of an instance spent in one state."""
 
     model: str
@@ -52,7 +52,7 @@ class Outcome(NamedTuple):
 class Result:
     policy: str
     requests: Sequence[Outcome] = field(repr=False)
-    timeline: Sequence[Stay] = field(repr=False)
+    timeline: Sequence[StateSpan] = field(repr=False)
     decisions: Sequence[Decision] = field(repr=False)
     problems: dict[str, str] = field(repr=False)
     """By model, the message of its first failed request."""

@@ -12,7 +12,7 @@ from functools import partial
 from math import inf
 
 from fit.cards import card_of
-from fit.snapshot import Capabilities, NodeView, Pool
+from fit.snapshot import GpuSpeed, NodeView, Pool
 from placement.simulator.requests import Arrival
 from placement.simulator.setting import DISK_BYTES_S, Setting
 from placement.sizing.candidates import HardwareCandidate
@@ -21,6 +21,11 @@ from placement.sizing.traffic import sample
 
 LEAST_GAIN = 0.1
 """A change that cuts the latency by less is not called a limit."""
+SAMPLE_MARGIN = 2
+"""The sample rules out a candidate that misses the target this many times as often as it may."""
+
+RunAll = Callable[[Sequence[SizingJob]], list[SizingRun]]
+"""Runs jobs side by side, and returns their results in order."""
 
 
 def _grown(factor: int, pool: Pool) -> Pool:
@@ -42,20 +47,15 @@ def _faster_gpus(factor: float, node: NodeView) -> NodeView:
         bytes_s, flops = card.bandwidth_bytes_s * factor, card.flops * factor
         return replace(gpu, bandwidth_bytes_s=bytes_s, flops=flops)
 
-    def as_measured(capabilities: Capabilities) -> Capabilities:
-        gpus = tuple(
-            replace(
-                gpu,
-                prefill_bytes_s=gpu.prefill_bytes_s * factor,
-                decode_bytes_s=gpu.decode_bytes_s * factor,
-            )
-            for gpu in (capabilities.speeds.gpus if capabilities.speeds else ())
-        )
-        return replace(
-            capabilities, speeds=capabilities.speeds and replace(capabilities.speeds, gpus=gpus)
-        )
+    def scaled(gpu: GpuSpeed) -> GpuSpeed:
+        prefill, decode = gpu.prefill_bytes_s * factor, gpu.decode_bytes_s * factor
+        return replace(gpu, prefill_bytes_s=prefill, decode_bytes_s=decode)
 
-    engines = {engine: as_measured(capabilities) for engine, capabilities in node.engines.items()}
+    engines = dict(node.engines)
+    for engine, capabilities in node.engines.items():
+        if measured := capabilities.speeds:
+            speeds = replace(measured, gpus=tuple(map(scaled, measured.gpus)))
+            engines[engine] = replace(capabilities, speeds=speeds)
     return replace(node, gpus=tuple(map(faster, node.gpus)), engines=engines)
 
 
@@ -89,13 +89,6 @@ def limit_of(latency_s: float, changed_s: Mapping[str, float]) -> str | None:
     """The limit that the best upgrade lifts, or None if no upgrade gains `LEAST_GAIN`."""
     best = min((name for name in changed_s if name in UPGRADES), key=changed_s.__getitem__)
     return UPGRADES[best][0] if changed_s[best] < latency_s * (1 - LEAST_GAIN) else None
-
-
-SAMPLE_MARGIN = 2
-"""The sample rules out a candidate that misses the target this many times as often as it may."""
-
-RunAll = Callable[[Sequence[SizingJob]], list[SizingRun]]
-"""Runs jobs side by side, and returns their results in order."""
 
 
 @dataclass
@@ -154,15 +147,16 @@ def search(
     winner, ahead = None, {}
     for index, trial in enumerate(shortlist):
         if not is_whole:
+            # The next candidates' first repeats run beside this one's, to keep the workers busy.
             if index not in ahead:
                 wave = shortlist[index : index + workers]
                 ahead = dict(enumerate(run_all([whole(t, repeats[0]) for t in wave]), index))
             trial.runs.append(ahead[index])
         while len(trial.runs) < len(repeats) and (thorough or passes(trial)):
-            for run in run_all(
-                [whole(trial, rows) for rows in repeats[len(trial.runs) :][:workers]]
-            ):
-                trial.runs += [run] * (thorough or passes(trial))
+            next_repeats = repeats[len(trial.runs) :][:workers]
+            for run in run_all([whole(trial, rows) for rows in next_repeats]):
+                if thorough or passes(trial):
+                    trial.runs.append(run)
         if winner is None and passes(trial):
             winner = trial
         if winner and not thorough:

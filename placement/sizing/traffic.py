@@ -19,9 +19,8 @@ def per_second(rate: str | float) -> float:
     count, slash, period = str(rate).partition("/")
     try:
         period_s = parse_duration(period if re.match(r"\s*\d", period) else f"1{period}")
-        if (slash or not isinstance(rate, str)) and 1e-6 <= (
-            per_s := float(count) / period_s
-        ) <= 1e6:
+        per_s = float(count) / period_s
+        if (slash or not isinstance(rate, str)) and 1e-6 <= per_s <= 1e6:
             return per_s
     except (ValueError, ZeroDivisionError):
         pass

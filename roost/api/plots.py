@@ -10,7 +10,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from placement.simulator import Result
+from placement.simulator.results import Result
 from placement.sizing.candidates import LISTED
 from placement.sizing.report import measure
 from roost.api.html import HUES, hues

@@ -10,7 +10,8 @@ from fit.units import format_duration
 from placement import simulator
 from placement.config.catalogue import Catalogue
 from placement.config.yaml_file import load_record
-from placement.simulator import Outcome, Result, Stay, Traits
+from placement.simulator import Traits
+from placement.simulator.results import Outcome, Result, StateSpan
 from placement.simulator.traces.trace import Trace, TraceLike, load_trace
 from roost.api import html
 from roost.api.snapshots import Config, HardwareLike, as_hardware
@@ -56,7 +57,7 @@ class Simulation:
         """A row for each span of time that an instance spent in one state."""
         import pandas as pd
 
-        return pd.DataFrame(self._result.timeline, columns=Stay._fields)
+        return pd.DataFrame(self._result.timeline, columns=StateSpan._fields)
 
     def plot_timeline(self, ax: "Axes | None" = None) -> "Axes":
         """Which model was loaded where and when, with a lane for each model on each device."""

@@ -15,10 +15,10 @@ from tqdm import tqdm
 import fit
 from placement.config.catalogue import Catalogue
 from placement.config.quantities import parse_duration
-from placement.config.yaml_file import load_record
+from placement.config.yaml_file import label_of, load_record
 from placement.errors import InputError, RoostError
 from placement.simulator import workloads
-from placement.simulator.experiment import label_of, setting_of
+from placement.simulator.experiment import setting_of
 from placement.simulator.results import assumptions
 from placement.simulator.traces.trace import Trace, TraceLike, load_trace
 from placement.sizing import report

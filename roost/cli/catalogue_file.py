@@ -13,7 +13,7 @@ from placement.config.catalogue.profiles import Unbounded, longest_chars
 from placement.config.yaml_file import file_digest, load_yaml
 from placement.errors import InputError, RoostError
 from roost.cli.options import add_config_option, add_json_option
-from roost.client import Client, NotRunning, Refused, add_url_argument
+from roost.client import Client, Refused, add_url_argument
 
 
 def add_file_options(parser: argparse.ArgumentParser) -> None:
@@ -48,16 +48,8 @@ def describe_changes(changes: dict[str, Any], dry_run: bool = False) -> str:
     )
 
 
-def served_file(client: Client) -> Path | None:
-    """The file that the local Roost was started with; None if none runs, or it refuses to say."""
-    try:
-        return client.served_file()
-    except (NotRunning, Refused):
-        return None
-
-
 def is_served(client: Client, file: Path) -> bool:
-    served = served_file(client)
+    served = client.served_file()
     return served is not None and served.resolve() == file.resolve()
 
 

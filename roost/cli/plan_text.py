@@ -71,13 +71,10 @@ def _capped(pool: Json) -> bool:
 def _bar(label: str, pool: Json, shares: Sequence[Json], marks: Mapping[str, str]) -> str:
     used = sum(share["bytes"] for share in shares)
     room = max(0, pool["usable"] - used)
-    segments = [
-        (
-            marks[share["model"]].lower() if share["parked"] else marks[share["model"]],
-            share["bytes"],
-        )
-        for share in shares
-    ]
+    segments = []
+    for share in shares:
+        mark = marks[share["model"]]
+        segments.append((mark.lower() if share["parked"] else mark, share["bytes"]))
     held_back = max(0, pool["total"] - pool["other_programs"] - used - room)
     segments.append((FREE, room))
     if not _capped(pool):

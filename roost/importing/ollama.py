@@ -6,7 +6,7 @@ The entries point at the weights in the store. Nothing in the store is changed.
 import os
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from placement.headers.gguf_file import read_header
 from placement.models.store.disk import describe_os_error, short_key
 from roost.importing.go_template import Untranslatable, to_jinja
 from roost.importing.imported import MAX_MODELS, Imported
-from serve_apps.engines.command_lines import Entry, layers_on_gpu
+from serve_apps.engines.command_lines import Entry, Note, layers_on_gpu
 
 MAX_TEXT_BYTES = 1 * MiB
 """The largest manifest, template, system prompt or list of parameters that is read."""
@@ -92,14 +92,13 @@ def read_store(folder: Path, templates: Path) -> Imported:
     imported = Imported()
     for manifest in manifests:
         name = _name(*manifest.parts[-4:])
+        note = partial(imported.note, name)
         try:
-            imported.add(
-                name, _ManifestReader(name, store.absolute(), imported).entry(manifest, templates)
-            )
+            imported.add(name, _entry(manifest, store.absolute(), templates, imported.files, note))
         except (InputError, ModelError) as error:
-            imported.note(name, f"not imported: {error}")
+            note(f"not imported: {error}")
         except OSError as error:
-            imported.note(name, f"not imported: {describe_os_error(error)}")
+            note(f"not imported: {describe_os_error(error)}")
     return imported
 
 
@@ -109,91 +108,84 @@ def _name(host: str, owner: str, model: str, tag: str) -> str:
     return name if tag == "latest" else f"{name}:{tag}"
 
 
-class _ManifestReader:
-    def __init__(self, name: str, store: Path, imported: Imported) -> None:
-        self._name, self._store, self._imported = name, store, imported
+def _entry(
+    manifest: Path, store: Path, templates: Path, files: dict[str, str], note: Note
+) -> Entry:
+    """The model's keys. Its translated chat template, if it has one, is added to `files`."""
+    layers: dict[str, list[Path]] = {}
+    for layer in _decoded(manifest, _OllamaManifest).layers or ():
+        if not re.fullmatch(r"sha256[:-][0-9a-fA-F]{64}", layer.digest):
+            raise InputError(f"{manifest} has a layer whose digest is not a SHA-256")
+        blob = store / "blobs" / layer.digest.replace(":", "-")
+        layers.setdefault(layer.media_type.removeprefix(_KIND), []).append(blob)
+    if "model" not in layers:
+        raise InputError("it has no GGUF weights: it is a cloud, MLX or image model")
+    weights = _read_weights(layers["model"][0])
+    _note_left_out(layers, weights, note)
+    entry: Entry = {key: str(layers[k][0]) for k, key in _FILE_KEYS.items() if k in layers}
+    entry["lora"] = list(map(str, layers.get("adapter", ())))
+    entry["system"] = _text(layers["system"][-1]) if "system" in layers else None
+    given = _decoded(layers["params"][-1], dict[str, Any]) if "params" in layers else {}
+    entry |= _parameters(given, weights, note)
+    go = layers.get("template") or layers.get("prompt")
+    if jinja := _template(_text(go[-1]) if go else None, weights, note):
+        path = str(templates / f"{short_key(jinja)}.jinja")
+        files[path] = jinja
+        entry["args"]["chat-template-file"] = path
+    return entry
 
-    def entry(self, manifest: Path, templates: Path) -> Entry:
-        layers: dict[str, list[Path]] = {}
-        for layer in _decoded(manifest, _OllamaManifest).layers or ():
-            if not re.fullmatch(r"sha256[:-][0-9a-fA-F]{64}", layer.digest):
-                raise InputError(f"{manifest} has a layer whose digest is not a SHA-256")
-            blob = self._store / "blobs" / layer.digest.replace(":", "-")
-            layers.setdefault(layer.media_type.removeprefix(_KIND), []).append(blob)
-        if "model" not in layers:
-            raise InputError("it has no GGUF weights: it is a cloud, MLX or image model")
-        weights = _read_weights(layers["model"][0])
-        self._note_left_out(layers, weights)
-        entry: Entry = {key: str(layers[k][0]) for k, key in _FILE_KEYS.items() if k in layers}
-        entry["lora"] = list(map(str, layers.get("adapter", ())))
-        entry["system"] = _text(layers["system"][-1]) if "system" in layers else None
-        given = _decoded(layers["params"][-1], dict[str, Any]) if "params" in layers else {}
-        entry |= self._parameters(given, weights)
-        go = layers.get("template") or layers.get("prompt")
-        if jinja := self._template(_text(go[-1]) if go else None, weights):
-            path = str(templates / f"{short_key(jinja)}.jinja")
-            self._imported.files[path] = jinja
-            entry["args"]["chat-template-file"] = path
-        return entry
 
-    def _note_left_out(self, layers: dict[str, list[Path]], weights: _Weights) -> None:
-        for kind, blobs in layers.items():
-            if kind in _FILE_KEYS and blobs[1:]:
-                self._note(f"only the first of its {len(blobs)} {kind} files is used")
-            elif kind not in (*_FILE_KEYS, *_OTHER_KINDS):
-                self._note(
-                    f"its {'MESSAGE lines are' if kind == 'messages' else kind + ' is'} left out"
-                )
-        if weights.holds_encoder or not _known_to_llama_cpp(weights.architecture):
-            self._note(
-                f"its {weights.architecture} weights are laid out for Ollama's own engine. If "
-                "llama.cpp refuses them, set `source` to a GGUF build from Hugging Face"
-            )
-
-    def _parameters(self, given: dict[str, Any], weights: _Weights) -> Entry:
-        defaults = (
-            _DEFAULTS | {"repeat_penalty": 1.1} if weights.architecture in _PENALISED else _DEFAULTS
+def _note_left_out(layers: dict[str, list[Path]], weights: _Weights, note: Note) -> None:
+    for kind, blobs in layers.items():
+        if kind in _FILE_KEYS and blobs[1:]:
+            note(f"only the first of its {len(blobs)} {kind} files is used")
+        elif kind not in (*_FILE_KEYS, *_OTHER_KINDS):
+            note(f"its {'MESSAGE lines are' if kind == 'messages' else kind + ' is'} left out")
+    if weights.holds_encoder or not _known_to_llama_cpp(weights.architecture):
+        note(
+            f"its {weights.architecture} weights are laid out for Ollama's own engine. If "
+            "llama.cpp refuses them, set `source` to a GGUF build from Hugging Face"
         )
-        entry: Entry = {}
-        args: Entry = {}
-        for key, value in (given if weights.embeds else defaults | given).items():
-            if key == "stop":
-                entry["stop"] = value
-            elif isinstance(value, bool) or not isinstance(value, int | float):
-                self._note(f"the parameter {key} is left out")
-            elif key == "num_ctx":
-                # Ollama also lowers it to what the model was trained for.
-                entry["context"] = min(value, weights.train_context or value) or None
-            elif key in ("num_predict", "num_batch"):
-                entry["ubatch" if key == "num_batch" else "max_tokens"] = max(value, 0) or None
-            elif key == "num_gpu":
-                entry |= layers_on_gpu(value)
-            elif key in _ARGS:
-                args |= {} if key == "num_thread" and value < 1 else {_ARGS[key]: value}
-            elif key != "num_keep":  # Only for truncating prompts, which Roost never does.
-                self._note(f"the parameter {key} is left out")
-        return entry | {"args": args}
 
-    def _template(self, go: str | None, weights: _Weights) -> str | None:
-        """The TEMPLATE as Jinja. None to use the GGUF's own, which is preferred if it has tools."""
-        bare = go is None or go.strip() == "{{ .Prompt }}"
-        if weights.embeds or (bare and weights.template):
-            return None
-        own = "the chat template in its weights is used"
-        if "tools" in weights.template:
-            self._note(f"{own} in place of its TEMPLATE, so that tools work")
-            return None
-        try:
-            return to_jinja(go or "{{ .Prompt }}")
-        except Untranslatable as error:
-            instead = (
-                own if weights.template else "set `args.chat-template-file`, or ChatML is used"
-            )
-            self._note(f"its TEMPLATE has {str(error)[:60]}, which is not translated; {instead}")
-            return None
 
-    def _note(self, message: str) -> None:
-        self._imported.note(self._name, message)
+def _parameters(given: dict[str, Any], weights: _Weights, note: Note) -> Entry:
+    penalty = {"repeat_penalty": 1.1} if weights.architecture in _PENALISED else {}
+    entry: Entry = {}
+    args: Entry = {}
+    for key, value in (given if weights.embeds else _DEFAULTS | penalty | given).items():
+        if key == "stop":
+            entry["stop"] = value
+        elif isinstance(value, bool) or not isinstance(value, int | float):
+            note(f"the parameter {key} is left out")
+        elif key == "num_ctx":
+            # Ollama also lowers it to what the model was trained for.
+            entry["context"] = min(value, weights.train_context or value) or None
+        elif key in ("num_predict", "num_batch"):
+            entry["ubatch" if key == "num_batch" else "max_tokens"] = max(value, 0) or None
+        elif key == "num_gpu":
+            entry |= layers_on_gpu(value)
+        elif key in _ARGS:
+            args |= {} if key == "num_thread" and value < 1 else {_ARGS[key]: value}
+        elif key != "num_keep":  # Only for truncating prompts, which Roost never does.
+            note(f"the parameter {key} is left out")
+    return entry | {"args": args}
+
+
+def _template(go: str | None, weights: _Weights, note: Note) -> str | None:
+    """The TEMPLATE as Jinja. None to use the GGUF's own, which is preferred if it has tools."""
+    bare = go is None or go.strip() == "{{ .Prompt }}"
+    if weights.embeds or (bare and weights.template):
+        return None
+    own = "the chat template in its weights is used"
+    if "tools" in weights.template:
+        note(f"{own} in place of its TEMPLATE, so that tools work")
+        return None
+    try:
+        return to_jinja(go or "{{ .Prompt }}")
+    except Untranslatable as error:
+        instead = own if weights.template else "set `args.chat-template-file`, or ChatML is used"
+        note(f"its TEMPLATE has {str(error)[:60]}, which is not translated; {instead}")
+        return None
 
 
 @cache

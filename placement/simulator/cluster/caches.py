@@ -14,7 +14,7 @@ LEAST_SAVED_TOKENS = 128
 class PromptCache:
     """Finished conversations, which remain in the KV pool until running requests need the room."""
 
-    def __init__(self, pool_tokens: int, slots: int | None, host_tokens: int = 0) -> None:
+    def __init__(self, pool_tokens: int, slots: int | None, host_tokens: int) -> None:
         """With `slots`, as in llama.cpp, each conversation has a slot and is dropped whole.
 
         Without, as in vLLM, the oldest loses only as much of its end as is needed. `host_tokens`
@@ -121,9 +121,7 @@ class SavedConversations:
         self, model: str, tokens: Mapping[Hashable, int], token_bytes: int, budget_bytes: int
     ) -> float:
         """Returns the seconds that saving takes. Older files are deleted to keep the budget."""
-        kept = {
-            cache_key: count for cache_key, count in tokens.items() if count >= LEAST_SAVED_TOKENS
-        }
+        kept = {key: count for key, count in tokens.items() if count >= LEAST_SAVED_TOKENS}
         size_bytes = sum(kept.values()) * token_bytes
         if not 0 < size_bytes <= budget_bytes:
             return 0.0

@@ -12,7 +12,7 @@ class Clock:
 
     __slots__ = ("_calls", "_order", "now")
 
-    def __init__(self, now: float = 0.0) -> None:
+    def __init__(self, now: float) -> None:
         self.now = now
         self._calls: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = count()

@@ -73,6 +73,7 @@ def ground_truth_of(
     engine, head = DESCRIPTIONS[launch.engine], nodes[parts[0].node]
     gpus = [gpu for p in parts for gpu in nodes[p.node].gpus if gpu.key in p.gpus]
     times = Timer(shape, {}).times(launch, len(parts), head.engines[launch.engine].speeds)
+    pace = speed.pace(shape, launch, speed.machine_of(head, gpus, len(parts)))
     is_rpc_server = part is not parts[0] and not engine.ranks
     start_s = _either(traits.start_s, RPC_SERVER_START_S if is_rpc_server else times.start_s)
     reads = not is_rpc_server and traits.start_s is None
@@ -105,9 +106,7 @@ def ground_truth_of(
         file_bytes=shape.weight_bytes if reads else 0,
         token_bytes=estimate(shape, launch).kv_bytes // launch.pool_tokens,
         decoders=traits.decoders,
-        pace=_true_pace(
-            speed.pace(shape, launch, speed.machine_of(head, gpus, len(parts))), traits
-        ),
+        pace=_true_pace(pace, traits),
     )
 
 

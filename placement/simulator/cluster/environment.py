@@ -14,7 +14,7 @@ from placement.scheduler.commands import Decision
 from placement.simulator.cluster.clock import Clock
 from placement.simulator.cluster.compute import Device
 from placement.simulator.cluster.engine import GroundTruth, ground_truth_of
-from placement.simulator.results import Stay
+from placement.simulator.results import StateSpan
 from placement.simulator.setting import Setting, Traits
 
 MESSAGE_S = 0.001
@@ -34,7 +34,7 @@ class Environment:
         self.views = {node.name: node for node in setting.nodes}
         self.devices: defaultdict[tuple[str, str], Device] = defaultdict(dict)
         """By node and pool key. An instance that is split computes on other nodes' devices too."""
-        self.spans: list[Stay] = []
+        self.spans: list[StateSpan] = []
         self.decisions: list[Decision] = []
         self.active_at = 0.0
         """When an engine last changed state or had work."""

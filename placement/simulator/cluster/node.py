@@ -21,7 +21,7 @@ from placement.simulator.cluster.environment import Environment
 from placement.simulator.cluster.gateway import SimulatedGateway, TellController
 from placement.simulator.cluster.traffic import SimulatedTraffic
 from placement.simulator.requests import SimulatedRequest
-from placement.simulator.results import Stay
+from placement.simulator.results import StateSpan
 from placement.simulator.setting import DISK_BYTES_S
 
 EXIT_S = 0.01
@@ -161,11 +161,11 @@ class SimulatedNode:
             event = ModelInspected(node=self.name, model=model, revision=revision, result=result)
             self._tell_controller(event)
 
-    def span_of(self, process: Process) -> Stay:
+    def span_of(self, process: Process) -> StateSpan:
         """The time that a process has spent in its present state."""
         tier = process.tier
         sizes = tier.claims if tier and process.state == "parked" else process.truth.ready_bytes
-        return Stay(
+        return StateSpan(
             process.placement.model,
             process.instance,
             self.name,

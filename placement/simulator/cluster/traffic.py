@@ -1,6 +1,7 @@
 """The requests on one simulated node, which pass between its state machine and its engines."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fit.engines import DESCRIPTIONS
 from placement.node import commands as do
@@ -11,21 +12,18 @@ from placement.simulator.cluster.gateway import SimulatedGateway
 from placement.simulator.requests import Attempt, SimulatedRequest
 
 
+@dataclass(eq=False)
 class SimulatedTraffic:
     """Each request is a stream with no `max_tokens`, as clients send by default."""
 
-    def __init__(
-        self,
-        env: Environment,
-        gateway: SimulatedGateway,
-        processes: Mapping[str, Process],
-        step: Callable[[on.NodeEvent], None],
-    ) -> None:
-        self.attempts: dict[int, Attempt] = {}
-        self._env, self._gateway, self._processes, self._step = env, gateway, processes, step
+    env: Environment
+    gateway: SimulatedGateway
+    processes: Mapping[str, Process]
+    step: Callable[[on.NodeEvent], None]
+    attempts: dict[int, Attempt] = field(default_factory=dict)
 
     def arrive(self, request: SimulatedRequest, instance: str) -> None:
-        number, arrival = self._env.next_number(), request.arrival
+        number, arrival = self.env.next_number(), request.arrival
         self.attempts[number] = Attempt(
             number=number,
             request=request,
@@ -33,7 +31,7 @@ class SimulatedTraffic:
             prompt_tokens=arrival.input_tokens,
             output_tokens=arrival.output_tokens,
         )
-        self._step(
+        self.step(
             on.RequestArrived(
                 instance=instance,
                 request=number,
@@ -44,7 +42,7 @@ class SimulatedTraffic:
         )
 
     def perform(self, command: do.RequestCommand) -> None:
-        attempt, gateway = self.attempts[command.request], self._gateway
+        attempt, gateway = self.attempts[command.request], self.gateway
         match command:
             case do.Admit():
                 self._admit(attempt)
@@ -52,10 +50,10 @@ class SimulatedTraffic:
                 exact = on.PromptCounted(
                     instance=attempt.instance, request=attempt.number, prompt_tokens=None
                 )
-                self._env.clock.after(0.0, self._step, exact)
+                self.env.clock.after(0.0, self.step, exact)
             case do.SetAside():
                 self._take_from_engine(attempt)
-                self._env.clock.after(0.0, self._set_aside, attempt, False)
+                self.env.clock.after(0.0, self._set_aside, attempt, False)
             case do.Redirect():
                 del self.attempts[attempt.number]
                 gateway.redirected(attempt.request, attempt.instance)
@@ -69,10 +67,10 @@ class SimulatedTraffic:
 
     def poll_engines(self) -> None:
         """Tell the state machine of each busy engine's progress, as a real runner's poll does."""
-        for process in self._processes.values():
+        for process in self.processes.values():
             if (batch := process.batch).busy and not batch.frozen:
                 counts = DESCRIPTIONS[process.placement.launch.engine].shared_pool
-                self._step(
+                self.step(
                     on.EngineProgressed(
                         instance=process.instance,
                         decoded_tokens=batch.decoded_tokens() if counts else (),
@@ -85,13 +83,13 @@ class SimulatedTraffic:
         """End an attempt early, as when its client leaves."""
         if attempt := self.attempts.pop(number, None):
             self._take_from_engine(attempt)
-            self._step(on.RequestEnded(instance=attempt.instance, request=number))
-            self._gateway.failed(attempt.request, attempt.instance, code, message)
+            self.step(on.RequestEnded(instance=attempt.instance, request=number))
+            self.gateway.failed(attempt.request, attempt.instance, code, message)
 
     def finished(self, attempt: Attempt) -> None:
         del self.attempts[attempt.number]
-        self._gateway.finished(attempt.request, attempt.instance)
-        self._step(
+        self.gateway.finished(attempt.request, attempt.instance)
+        self.step(
             on.RequestEnded(
                 instance=attempt.instance, request=attempt.number, prefill_s=attempt.prefill_s
             )
@@ -102,7 +100,7 @@ class SimulatedTraffic:
             self._set_aside(attempt, True)
 
     def _admit(self, attempt: Attempt) -> None:
-        process = self._processes[attempt.instance]
+        process = self.processes[attempt.instance]
         attempt.request.node = process.part.node
         if not process.dying:
             room_tokens = process.placement.launch.context - attempt.prompt_tokens
@@ -110,11 +108,11 @@ class SimulatedTraffic:
             process.batch.add(attempt)
 
     def _take_from_engine(self, attempt: Attempt) -> None:
-        if process := self._processes.get(attempt.instance):
+        if process := self.processes.get(attempt.instance):
             process.batch.drop(attempt)
 
     def _set_aside(self, attempt: Attempt, overflowed: bool) -> None:
-        self._step(
+        self.step(
             on.RequestSetAside(
                 instance=attempt.instance, request=attempt.number, overflowed=overflowed
             )

@@ -18,7 +18,7 @@ from placement.simulator.cluster.environment import Environment
 from placement.simulator.cluster.gateway import SimulatedGateway
 from placement.simulator.cluster.node import SimulatedNode
 from placement.simulator.requests import Arrival, SimulatedRequest
-from placement.simulator.results import Stay
+from placement.simulator.results import StateSpan
 from placement.simulator.setting import Faults, Setting
 
 SETTLE_S = 0.5
@@ -84,7 +84,7 @@ class World:
     def processes(self) -> list[tuple[SimulatedNode, Process]]:
         return [(node, p) for node in self.nodes.values() for p in node.processes.values()]
 
-    def timeline(self) -> list[Stay]:
+    def timeline(self) -> list[StateSpan]:
         """Every span since time zero, including those that have not ended."""
         spans = [*self.env.spans, *(node.span_of(process) for node, process in self.processes())]
         spans = [span._replace(start_s=max(0.0, span.start_s)) for span in spans if span.end_s > 0]
@@ -173,14 +173,10 @@ class World:
 
     def _schedule_faults(self) -> None:
         faults = self.env.faults
-        for per_hour, inject in (
-            (faults.engine_crashes_per_hour, self._crash_engine),
-            (faults.engine_hangs_per_hour, self._hang_engine),
-            (faults.node_crashes_per_hour, self._crash_node),
-            (faults.controller_crashes_per_hour, self._crash_controller),
-        ):
-            if per_hour:
-                self._schedule_fault(per_hour, inject)
+        self._schedule_fault(faults.engine_crashes_per_hour, self._crash_engine)
+        self._schedule_fault(faults.engine_hangs_per_hour, self._hang_engine)
+        self._schedule_fault(faults.node_crashes_per_hour, self._crash_node)
+        self._schedule_fault(faults.controller_crashes_per_hour, self._crash_controller)
 
     def _schedule_fault(self, per_hour: float, inject: Callable[[], None]) -> None:
         def due() -> None:
@@ -189,7 +185,8 @@ class World:
                 inject()
                 self._schedule_fault(per_hour, inject)
 
-        self.clock.after(self.env.random.expovariate(per_hour / 3600), due)
+        if per_hour:
+            self.clock.after(self.env.random.expovariate(per_hour / 3600), due)
 
     def _crash_engine(self) -> None:
         if processes := self.processes():

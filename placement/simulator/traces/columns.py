@@ -123,11 +123,8 @@ def _column(
         found = [name for name in headings if _field_of(name) == field]
         found = [name for name in found if _normalised(name) == _normalised(field)] or found
     elif not (found := [name for name in headings if name == str(choice)]):
-        if (
-            field in TOKENS
-            and re.fullmatch(r"[0-9]{1,9}", str(choice))
-            and int(choice) <= MAX_TOKENS
-        ):
+        is_count = re.fullmatch(r"[0-9]{1,9}", str(choice)) and int(choice) <= MAX_TOKENS
+        if field in TOKENS and is_count:
             return int(choice)
         raise InputError(f"{where}: has no column {choice!r}; it has {_listed(headings)}")
     if len(found) > 1:
@@ -161,7 +158,7 @@ def _check_enough(
 
 
 def _cells(table: Table, source: str | int | None) -> list[Any]:
-    """A blank cell is ""."""
+    """A field's cells, from a source as `_column` gives it. A blank cell is the empty string."""
     if not isinstance(source, str):
         return ["" if source is None else source] * len(table.rows)
     index = table.headings.index(source)

@@ -11,7 +11,7 @@ from placement.config.catalogue import load_catalogue
 from placement.errors import InputError
 from placement.models.store.usage import files_bytes, folder_bytes, local_files, unused_conversions
 from placement.storage.home import roost_home
-from roost.cli.catalogue_file import add_file_options, is_served, served_file
+from roost.cli.catalogue_file import add_file_options, is_served
 from roost.cli.options import config_file
 from roost.cli.printing import aligned, printable
 from roost.client import Client, NotRunning, Refused
@@ -24,12 +24,11 @@ def run(args: argparse.Namespace) -> int:
     client = Client(args.url)
     file: Path | None = config_file(args)
     if not args.config and (args.url or not client.local or not config_file(args).exists()):
-        file = served_file(client)
-    listed = (
-        _from_file(file, client)
-        if file and (args.config or file.exists())
-        else _from_status(client)
-    )
+        file = client.served_file()
+    if file and (args.config or file.exists()):
+        listed = _from_file(file, client)
+    else:
+        listed = _from_status(client)
     print(json.dumps(listed) if args.json else _render(listed))
     return 0
 
@@ -79,9 +78,9 @@ def _render(listed: Json) -> str:
     heads = {"name": "NAME", "state": "STATE", "bytes": "SIZE", "converted_bytes": "CONVERTED"}
     heads |= {"source": "SOURCE", "problem": "NOTE"}
     keys = [key for key in heads if any(model.get(key) for model in listed["models"])]
-    rows = [[heads[key] for key in keys]]
-    rows += [[_cell(model[key]) for key in keys] for model in listed["models"]]
-    lines = aligned(rows) if keys else ["There are no models. `roost add` adds one."]
+    rows = [[_cell(model[key]) for key in keys] for model in listed["models"]]
+    empty = ["There are no models. `roost add` adds one."]
+    lines = aligned([heads[key] for key in keys], rows) if keys else empty
     return "\n".join(lines + _disk(listed))
 
 

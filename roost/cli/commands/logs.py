@@ -48,9 +48,8 @@ def run(args: argparse.Namespace) -> int:
     if not found["logs"]:
         models = client.status()["models"]
         problem = next((m["problem"] for m in models if m["name"] == found["model"]), None)
-        print(
-            printable(f"No engine has been started for {found['model']}. {problem or ''}").strip()
-        )
+        message = f"No engine has been started for {found['model']}. {problem or ''}"
+        print(printable(message).strip())
     return 0
 
 
@@ -60,8 +59,5 @@ def _from_disk(name: str, lines: int) -> dict[str, Any]:
     if not logs and DEFAULT_CONFIG.exists():
         name = load_catalogue(DEFAULT_CONFIG).resolve(name) or name
         logs = read_logs(roost_home() / "logs", name, lines)
-    return {
-        "model": name,
-        "logs": [{"node": gethostname(), **log} for log in logs],
-        "unanswered": [],
-    }
+    here = [{"node": gethostname(), **log} for log in logs]
+    return {"model": name, "logs": here, "unanswered": []}

@@ -29,7 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     answer = None if args.hardware else _from_the_cluster(args)
     if answer is None:
-        answer = _from_files(args.name, config_file(args), args.hardware)
+        from roost.planning import plan
+
+        where = f"the hardware in {args.hardware}" if args.hardware else "this machine"
+        answer = plan(args.name, config_file(args), args.hardware).json | {"planned_on": where}
     print(json.dumps(answer, indent=2) if args.json else render(answer))
     return 0 if answer["outcome"] == "plan" else EXIT_REFUSED
 
@@ -45,10 +48,3 @@ def _from_the_cluster(args: argparse.Namespace) -> dict[str, Any] | None:
         if args.url:
             raise
         return None
-
-
-def _from_files(name: str, config: Path, hardware: Path | None) -> dict[str, Any]:
-    from roost.planning import plan
-
-    planned_on = f"the hardware in {hardware}" if hardware else "this machine"
-    return {**plan(name, config, hardware).json, "planned_on": planned_on}

@@ -2,9 +2,10 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from placement.errors import InputError
 from roost.cli.options import (
@@ -16,10 +17,6 @@ from roost.cli.options import (
     trace_of,
 )
 from roost.cli.printing import aligned
-
-if TYPE_CHECKING:
-    from placement.sizing.report import Table
-    from roost.api.sizing import Sizing
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 SIZE_OPTIONS = "rate requests tokens percentile whole_answer weights repeats thorough seed by_rank"
@@ -84,7 +81,9 @@ def run(args: argparse.Namespace) -> int:
         ray_address=args.ray_address,
         **given,
     )
-    print(json.dumps(sizing.json, indent=2) if args.json else render(sizing))
+    print(
+        json.dumps(sizing.json, indent=2) if args.json else _render(sizing.json, sizing.understood)
+    )
     if args.plot:
         from matplotlib.figure import Figure
 
@@ -94,24 +93,19 @@ def run(args: argparse.Namespace) -> int:
     return 0 if sizing else 1
 
 
-def render(sizing: "Sizing") -> str:
+def _render(answer: dict[str, Any], traffic: Sequence[str]) -> str:
     from placement.sizing import report
 
-    answer = sizing.json
     partial = any(candidate["partial"] for candidate in answer["candidates"])
     sections = {
-        "Traffic": sizing.understood,
-        "Candidates": _aligned(report.candidates_table(answer))
+        "Traffic": traffic,
+        "Candidates": aligned(*report.candidates_table(answer))
         + ["~ is from a part of the traffic only."] * partial,
-        f"Each model on {answer['explained']}": _aligned(report.models_table(answer)),
-        "What limits it": [*report.limits(answer), "", *_aligned(report.changes_table(answer))],
+        f"Each model on {answer['explained']}": aligned(*report.models_table(answer)),
+        "What limits it": [*report.limits(answer), "", *aligned(*report.changes_table(answer))],
         "Assumed": answer["assumptions"],
     }
     blocks = (
         "\n  ".join([title, *lines]).replace("\n  \n", "\n\n") for title, lines in sections.items()
     )
-    return "\n\n".join([*blocks, sizing.message])
-
-
-def _aligned(table: "Table") -> list[str]:
-    return aligned([table[0], *table[1]])
+    return "\n\n".join([*blocks, report.headline(answer)])

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import struct
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -14,6 +15,7 @@ VARIANT = "roost_variant"
 MAX_PIXELS = 128_000_000
 """The limit for all of a request's images, which an engine decodes at full size before scaling."""
 _HEADER_CHARACTERS = 65536
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _MEDIA_TYPES = ("image", "image_url", "input_image", "input_audio", "input_video", "video_url")
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "PSD", "PPM", "TGA")
 
@@ -80,7 +82,20 @@ def _pixels(text: str) -> int:
     # This runs on the event loop, so try to avoid decoding megabytes of base64. PNG and JPEG give
     # their size near the start; Pillow may need the whole file for the other formats.
     head = text[start : start + _HEADER_CHARACTERS]
-    return _pixels_in(head, ("PNG", "JPEG")) or _pixels_in(text[start:], _FORMATS)
+    return (
+        _pixels_in(head, ("PNG", "JPEG"))
+        or _pixels_in(text[start:], _FORMATS)
+        or _pixels_in_flawed_png(head)
+    )
+
+
+def _pixels_in_flawed_png(encoded: str) -> int:
+    """Pillow refuses a PNG with a wrong checksum or huge metadata, but llama.cpp decodes it."""
+    try:
+        start, width, height = struct.unpack_from(">16sII", base64.b64decode(encoded[:32]))
+    except (struct.error, ValueError):
+        return 0
+    return width * height if start == _PNG_START else 0
 
 
 def _pixels_in(encoded: str, formats: tuple[str, ...]) -> int:

@@ -6,7 +6,7 @@ import random
 from unittest.mock import Mock
 
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from serve_apps.engines import request_checks
 from serve_apps.engines.interface import Unsupported
@@ -57,3 +57,19 @@ def test_only_the_start_of_a_large_image_is_decoded_if_that_holds_its_size(
     with pytest.raises(Unsupported):
         check_media({"type": "image", "data": image})
     assert (max(len(call.args[0]) for call in decode.call_args_list) >= len(image)) is whole
+
+
+@pytest.mark.parametrize("flaw", ["long text", "wrong checksum"])
+def test_a_png_that_only_the_engine_can_read_is_counted(monkeypatch, flaw):
+    notes, file = PngImagePlugin.PngInfo(), io.BytesIO()
+    notes.add_text("note", "x" * (2_000_000 if flaw == "long text" else 1), zip=True)
+    Image.new("1", (40, 30)).save(file, "PNG", pnginfo=notes)
+    content = bytearray(file.getvalue())
+    if flaw == "wrong checksum":
+        content[30] ^= 1
+    request = {"type": "image", "data": base64.b64encode(content).decode()}
+    monkeypatch.setattr(request_checks, "MAX_PIXELS", 40 * 30)
+    check_media(request)
+    monkeypatch.setattr(request_checks, "MAX_PIXELS", 40 * 30 - 1)
+    with pytest.raises(Unsupported):
+        check_media(request)

@@ -5,15 +5,15 @@ import importlib.util
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Never
 
 from tqdm import tqdm
 
+from fit.units import format_size
 from placement.errors import RoostError
 
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
@@ -26,6 +26,12 @@ class BuildFailed(RoostError):
 
 def say(message: str) -> None:
     print(f"roost: {message}", file=sys.stderr, flush=True)
+
+
+def require_disk(subject: str, folder: Path, need_bytes: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < need_bytes:
+        sizes = f"needs {format_size(need_bytes)} in {folder}, which has {format_size(free)}"
+        raise BuildFailed(f"{subject} {sizes}. Free some room, or set ROOST_HOME.")
 
 
 def uses_uv() -> bool:
@@ -46,11 +52,20 @@ def run_step(
     """Run one command. `doing` describes it, such as "compiling". Raises `BuildFailed`."""
     say(doing)
     lines = []
-    with (
-        log.open("a", encoding="utf-8", buffering=1) as file,
-        _started(command, env) as process,
-        contextlib.ExitStack() as stack,
-    ):
+    with log.open("a", encoding="utf-8", buffering=1) as file, contextlib.ExitStack() as stack:
+        process = subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        stack.enter_context(process)
+        # If this is interrupted, terminating the program also stops its compilers.
+        stack.callback(process.wait)
+        stack.callback(process.terminate)
         assert process.stdout
         file.write(f"$ {shlex.join(map(str, command))}\n")
         bar = None
@@ -78,24 +93,3 @@ def _bar(total: int) -> "tqdm[Never]":
         maxinterval=60,
         miniters=1,
     )
-
-
-@contextlib.contextmanager
-def _started(
-    command: Sequence[str | Path], env: Mapping[str, str] | None
-) -> Iterator[subprocess.Popen[str]]:
-    """Start a program, and terminate it if interrupted, which also stops its compilers."""
-    with subprocess.Popen(
-        command,
-        env=env,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.send_signal(signal.SIGTERM)
-            process.wait()

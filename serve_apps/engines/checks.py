@@ -1,4 +1,4 @@
-"""Helpers for the engines' `roost doctor` checks: findings, trial_run runs and install commands."""
+"""Helpers for the engines' `roost doctor` checks: findings, trial runs and install commands."""
 
 import shutil
 import subprocess

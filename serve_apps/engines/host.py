@@ -9,7 +9,7 @@ from placement.config.catalogue import EngineSettings
 from placement.errors import InputError, RoostError
 from placement.probes.host import Cgroup, usable_cores
 from placement.protocol.failures import Cause
-from serve_apps.engines.adapter import HostContext
+from serve_apps.engines.adapter import Adapter, HostContext
 from serve_apps.engines.interface import EngineFailed, EngineOrder, EngineProcess, PartOrder
 from serve_apps.engines.process.guarded import GuardedProcess
 from serve_apps.engines.process.log import prune_logs
@@ -19,7 +19,6 @@ from serve_apps.engines.registry import adapters, check_settings, verify_binary
 _SLICE_S = 0.15
 _FIRST_SLICE_S = 0.3
 """A newly busy engine's CPU slice: enough for a short prompt, without freezing other streams."""
-ROOT = Path("/")
 
 
 class CoreSharing:
@@ -81,17 +80,21 @@ class EngineHost:
         self, settings: Mapping[str, EngineSettings], run_dir: Path, log_dir: Path
     ) -> None:
         log_dir.mkdir(parents=True, exist_ok=True)
-        self._shared = HostContext(run_dir, log_dir, usable_cores(ROOT, Cgroup(ROOT)))
+        root = Path("/")
+        self._context = HostContext(run_dir, log_dir, usable_cores(root, Cgroup(root)))
         self._adapters = adapters(settings)
-        self._sharing = CoreSharing(self._shared.cores)
+        self._sharing = CoreSharing(self._context.cores)
 
     async def start(self, order: PartOrder) -> EngineProcess:
         """Spawn an engine without waiting for it to load. Raises `EngineFailed`."""
-        process = await self._start(order)
+        adapter = await self._checked_adapter(order)
         if isinstance(order, EngineOrder):
+            process = await adapter.start(order, self._context)
             # Fill the page cache while the engine is still busy reading its tokenizer.
             read_ahead(order.files)
-        process.group.ended.add_done_callback(lambda _: prune_logs(self._shared.log_dir))
+        else:
+            process = await adapter.start_worker(order, self._context)
+        process.group.ended.add_done_callback(lambda _: prune_logs(self._context.log_dir))
         return process
 
     def share_cores(self, busy: Sequence[EngineProcess]) -> None:
@@ -99,14 +102,14 @@ class EngineHost:
         self._sharing.update([e for e in busy if isinstance(e, GuardedProcess) and e.threads])
 
     def revive_guard(self) -> None:
-        self._shared.guard.revive()
+        self._context.guard.revive()
 
     async def close(self) -> None:
         """Kill every engine and the guard, and wait until they are gone."""
         self.share_cores(())
-        await self._shared.close()
+        await self._context.close()
 
-    async def _start(self, order: PartOrder) -> GuardedProcess:
+    async def _checked_adapter(self, order: PartOrder) -> Adapter:
         engine = order.placement.launch.engine
         adapter = self._adapters[engine]
         try:
@@ -119,6 +122,4 @@ class EngineHost:
             except RoostError as error:
                 advice = f"Restore the binary, or correct `engines.{engine}.sha256`."
                 raise EngineFailed.because(Cause.BAD_FILE, str(error), advice) from error
-        if isinstance(order, EngineOrder):
-            return await adapter.start(order, self._shared)
-        return await adapter.start_worker(order, self._shared)
+        return adapter

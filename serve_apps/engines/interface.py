@@ -84,7 +84,6 @@ class Progress:
     """Changes whenever the engine gets work done, prefill included. A constant value is a stall."""
     stage: str = ""
     done_tokens: int | None = None
-    total_tokens: int | None = None
     decoded_tokens: tuple[int, ...] = ()
     """Tokens generated so far by each running request. Needed only with a shared KV pool."""
     tokens_per_s: float = 0.0

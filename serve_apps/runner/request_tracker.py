@@ -170,11 +170,11 @@ class RequestTracker:
             handle.polling = False
         if progress is None or progress.counter == handle.counter:
             return progress
-        handle.counter, total_tokens = progress.counter, progress.total_tokens
+        handle.counter, total_tokens = progress.counter, None
         if progress.stage == "decode":
             for tracked in polled.values():
                 tracked.decoding = True
-        elif progress.stage == "prefill" and total_tokens is None:
+        elif progress.stage == "prefill":
             total_tokens = self._prefill_tokens(instance, polled)
         self.step(
             on.EngineProgressed(

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,27 +50,20 @@ class Running:
     process: EngineProcess
 
 
+@dataclass
 class Bench:
     """Runs trials. An engine's failure is recorded in `Trial.failure`, never raised."""
 
-    def __init__(
-        self,
-        host: EngineHost,
-        engine: Engine,
-        folder: Path,
-        report: Report,
-        say: Callable[[str], None],
-    ) -> None:
-        self.engine = engine
-        self.report = report
-        self.say = say
-        self.prober = Prober()
-        self._host = host
-        self._folder = folder
-        self._random = random.Random(0)
+    host: EngineHost
+    engine: Engine
+    folder: Path
+    report: Report
+    say: Callable[[str], None]
+    prober: Prober = field(default_factory=Prober)
+    _random: random.Random = field(default_factory=lambda: random.Random(0))
 
     def model(self, name: str, shape: standins.StandinSpec, *, fill: bool) -> BenchModel:
-        path = self._folder / f"{name}.gguf"
+        path = self.folder / f"{name}.gguf"
         if not path.exists():
             standins.write(shape, path, fill)
         with path.open("rb") as file:
@@ -93,11 +86,7 @@ class Bench:
         footprint = DESCRIPTIONS[self.engine].footprint(model.shape, trial.launch)
         needs = [usage.total for usage in (*footprint.gpus, footprint.host)]
         trial.memory = [
-            MemoryCheck(
-                pool="RAM" if pool.key == RAM else f"GPU {pool.index}",
-                estimate_bytes=need,
-                measured_bytes=None,
-            )
+            MemoryCheck(pool="RAM" if pool.key == RAM else f"GPU {pool.index}", estimate_bytes=need)
             for pool, need in zip(pools, needs, strict=True)
         ]
         taken = [sum(needs)] * len(needs) if sample.unified else needs
@@ -110,7 +99,7 @@ class Bench:
         try:
             with self._recording_failures(trial):
                 began = time.perf_counter()
-                process = await self._host.start(_order(model, trial.launch, gpus))
+                process = await self.host.start(_order(model, trial.launch, gpus))
                 await asyncio.wait_for(process.loaded(), STEP_TIMEOUT_S)
                 trial.start_s = time.perf_counter() - began
             yield Running(model, trial, pools, process) if process and not trial.failure else None
@@ -132,13 +121,13 @@ class Bench:
         """Record the engine's memory: per process or, if NVML hides that, as lost free bytes."""
         sample = self.prober.sample({"it": run.process.pid})
         free = {gpu.key: gpu.free_bytes for gpu in sample.gpus}
-        for at, pool in enumerate(run.pools):
+        for pool, memory in zip(run.pools, run.trial.memory, strict=True):
             size = sample.held["it"].get(pool.key)
             if not size and pool.free_bytes and (left := free.get(pool.key)) is not None:
                 size = pool.free_bytes - left
             if pool.key == RAM and sample.unified and size:
                 size -= sum(sample.held["it"].get(key, 0) for key in free)
-            run.trial.memory[at] = replace(run.trial.memory[at], measured_bytes=size)
+            memory.measured_bytes = size
 
     async def time_a_swap(self, model: BenchModel, like: Trial, gpus: Sequence[Pool] = ()) -> None:
         """Time a swap between two instances of the model, with its file in the page cache."""

@@ -10,12 +10,12 @@ TOLERANCE_BYTES = 100 * MiB
 """How far an engine may exceed its estimate before the estimate counts as wrong."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class MemoryCheck:
     pool: str
     """RAM, or a GPU by its index."""
     estimate_bytes: int
-    measured_bytes: int | None
+    measured_bytes: int | None = None
 
 
 @dataclass(slots=True, kw_only=True)

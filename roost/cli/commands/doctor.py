@@ -63,11 +63,11 @@ def _run_fix(finding: Finding) -> dict[str, object]:
 
 def _tune(catalogue: Catalogue) -> None:
     """Measures the newly built engine. A failure is only reported: the engine is usable anyway."""
-    from serve_apps import selftest
+    from serve_apps.selftest.run import tune
 
     print("roost: measuring it, for about a minute", file=sys.stderr)
     try:
-        print(f"roost: {selftest.tune(catalogue.engines)}", file=sys.stderr)
+        print(f"roost: {tune(catalogue.engines)}", file=sys.stderr)
     except (RoostError, OSError) as error:
         print(f"roost: {error}", file=sys.stderr)
 

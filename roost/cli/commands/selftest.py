@@ -8,8 +8,8 @@ from dataclasses import asdict
 from fit.units import format_duration, format_size
 from placement.config.catalogue import load_catalogue
 from roost.cli.options import add_config_option, add_json_option, optional_config_file
-from serve_apps.selftest import selftest
 from serve_apps.selftest.report import Report, Trial
+from serve_apps.selftest.run import selftest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

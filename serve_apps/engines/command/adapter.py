@@ -1,16 +1,12 @@
 """Runs a user-supplied server, which Roost knows only by its port, health route and processes."""
 
 import asyncio
-import contextlib
 import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
-
-import psutil
 
 from fit.engines.command import Command
 from fit.snapshot import Capabilities
@@ -98,10 +94,8 @@ class CommandServer(GuardedProcess):
 
     async def progress(self) -> Progress:
         """Count the polls in which the server used the CPU. Driving a GPU uses a core too."""
-        now, cpu_s = time.monotonic(), 0.0
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                cpu_s += sum(process.cpu_times()[:4])
+        now = time.monotonic()
+        cpu_s = sum(self.of_each_process(lambda process: sum(process.cpu_times()[:4])))
         (since, before_s), self._cpu = self._cpu, (now, cpu_s)
         self._busy_polls += cpu_s - before_s > IDLE_CORE_SHARE * max(1.0, now - since)
         return Progress(counter=self._busy_polls)
@@ -116,10 +110,7 @@ class CommandServer(GuardedProcess):
         return None if unchanged else request | {"model": name}
 
     async def _wait_until_ready(self, health: str) -> None:
-        """Another program may have taken the port, so send nothing until this server holds it."""
-        listening = partial(self.listening_addresses, self.port)
-        while not (addresses := await asyncio.to_thread(listening)):  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_S)
+        addresses = await self.wait_until_listening(self.port)
         if exposed := next((each for each in addresses if not is_loopback(each)), None):
             meaning = f"listens on {exposed}, where it would answer anyone without a key"
             advice = f"Have `engines.{self.order.spec.engine}.command` listen on {LOOPBACK}."

@@ -29,16 +29,16 @@ _CPU_ONLY = "It is a CPU-only build, on a machine with a GPU."
 _NO_GPU = "It is a CUDA build that finds no GPU: the driver may be too old, or partly loaded."
 
 
-def notice(sample: Sample, settings: EngineSettings, found: Capabilities | None) -> str | None:
+def notice(sample: Sample, settings: EngineSettings, found: Capabilities) -> str | None:
     """A line saying what `roost doctor --fix` would gain, or None. Runs no program."""
-    if found and sample.gpus and not found.gpu:
+    if sample.gpus and not found.gpu:
         unnamed = f"Without `engines.{SUBJECT}.binary`, " if settings.binary else ""
         return (
             f"This machine has {sample.gpus[0].name or 'an NVIDIA GPU'}, but its llama.cpp "
             f"({found.build}) cannot use it, and takes only models with `device: cpu` or `any`. "
             f"{unnamed}`roost doctor --fix` builds one that can."
         )
-    if found and not settings.binary and not current_record():
+    if not settings.binary and not current_record():
         return f"`roost doctor --fix` builds llama.cpp for this CPU, which {_GAIN}."
     return None
 

@@ -3,7 +3,6 @@
 It needs no model files, as the first node sends it the weights. It has no authentication.
 """
 
-import asyncio
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +43,11 @@ class RpcServer(GuardedProcess):
         super().__init__(order, group, socket, log)
         self.address = f"{host}:{port}"
         self.concurrency = 1
-        self.run_while_alive(self._wait_until_listening(port))
+        self.run_while_alive(self._wait_until_ready(port))
 
     def adapt(self, route: str, request: dict[str, Any]) -> None:
         raise Unsupported("Only the first part of a split model takes requests.")
 
-    async def _wait_until_listening(self, port: int) -> None:
-        """The server logs nothing when ready, and a test connection might reach another program."""
-        while not await asyncio.to_thread(self.listening_addresses, port):  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+    async def _wait_until_ready(self, port: int) -> None:
+        await self.wait_until_listening(port)  # The server logs nothing when it is ready.
         self.mark_loaded()

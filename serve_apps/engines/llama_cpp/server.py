@@ -22,7 +22,7 @@ from serve_apps.engines.interface import EngineOrder, Progress, Scales
 from serve_apps.engines.llama_cpp.dialect import Dialect
 from serve_apps.engines.llama_cpp.lora import DEFAULT_SCALE_ROUTES, LoraScales, as_field
 from serve_apps.engines.llama_cpp.rpc import LOST_PART
-from serve_apps.engines.process.diagnosis import DRIVER_ADVICE, LOG_PATTERNS, LogPattern
+from serve_apps.engines.process.diagnosis import DRIVER_ADVICE, LogPattern
 from serve_apps.engines.process.group import ProcessGroup
 from serve_apps.engines.process.guarded import IDLE_CORE_SHARE, GuardedProcess
 from serve_apps.engines.process.page_cache import read_ahead
@@ -73,11 +73,8 @@ class LlamaServer(GuardedProcess):
     ) -> None:
         launch = order.placement.launch
         # Use _NO_GPU only if a GPU is planned: with none visible, a CUDA build prints it too.
-        self.log_patterns = (
-            (*_NO_GPU, *LOG_PATTERNS)
-            if launch.gpu_layers and not launch.cpu_devices
-            else LOG_PATTERNS
-        )
+        if launch.gpu_layers and not launch.cpu_devices:
+            self.log_patterns = (*_NO_GPU, *self.log_patterns)
         if order.wiring:
             self.log_patterns = (*self.log_patterns, LOST_PART)
         super().__init__(order, group, socket, log)
@@ -89,15 +86,16 @@ class LlamaServer(GuardedProcess):
             LoraScales(order, partial(self.ask, timeout_s=None)) if order.files.loras else None
         )
         self._slot_scales: dict[int, Scales] = {}
-        self._offloaded: tuple[int, int] | None = None
+        self._placement_checked = False
         self._reading: tuple[float, dict[int, int]] = (time.monotonic(), {})
-        self._batch: tuple[int, float] = (-1, 0.0)
-        self._cpu = (time.monotonic(), 0.0)
+        """When the speed was last read, and the tokens that each task had decoded by then."""
+        self._batch_work, self._batch_deadline = -1, 0.0
+        self._cpu_read_at, self._cpu_s = time.monotonic(), 0.0
 
     def on_log_line(self, line: str) -> None:
         self._check_placement(line)
         if line.endswith(": model loaded"):
-            self._preparing = asyncio.create_task(self._prepare())
+            self.run_while_alive(self._prepare())
 
     async def park(self) -> None:
         """Do nothing: the kernel can reclaim the mapped weights of an idle process by itself."""
@@ -222,8 +220,9 @@ class LlamaServer(GuardedProcess):
         """Fail if too few layers reach the GPU. Only the first report counts; a draft's follows."""
         planned = sum(self.order.placement.launch.gpu_layers)
         found = planned and re.search(r"offloaded (\d+)/(\d+) layers to GPU", line)
-        if found and not self._offloaded:
-            done, total = self._offloaded = int(found[1]), int(found[2])
+        if found and not self._placement_checked:
+            self._placement_checked = True
+            done, total = int(found[1]), int(found[2])
             if done < min(planned, total):
                 meaning = f"put {done} of {total} layers on the GPU, where {planned} were planned"
                 self.fail(Cause.MISPLACED, meaning, DRIVER_ADVICE)
@@ -231,16 +230,15 @@ class LlamaServer(GuardedProcess):
     def _cpu_s_in_batch(self, work: int) -> float:
         """CPU seconds used, as progress within a batch, when token counters do not move."""
         now = time.monotonic()
-        if work != self._batch[0]:
-            self._batch = (work, now + self.order.placement.launch.ubatch * _SLOWEST_PREFILL_S)
-            self._cpu = (now, self._cpu[1])
-        if self.threads and now < self._batch[1]:
+        if work != self._batch_work:
+            self._batch_work, self._cpu_read_at = work, now
+            self._batch_deadline = now + self.order.placement.launch.ubatch * _SLOWEST_PREFILL_S
+        if self.threads and now < self._batch_deadline:
             with contextlib.suppress(psutil.Error):
                 cpu_s = psutil.Process(self.pid).cpu_times().user
-                since, before_s = self._cpu
-                if cpu_s - before_s > IDLE_CORE_SHARE * max(1.0, now - since):
-                    self._cpu = (now, cpu_s)
-        return self._cpu[1]
+                if cpu_s - self._cpu_s > IDLE_CORE_SHARE * max(1.0, now - self._cpu_read_at):
+                    self._cpu_read_at, self._cpu_s = now, cpu_s
+        return self._cpu_s
 
 
 def full_batch_requests(order: EngineOrder) -> Iterator[tuple[str, dict[str, Any]]]:

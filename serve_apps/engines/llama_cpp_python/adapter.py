@@ -10,6 +10,7 @@ from fit.snapshot import Capabilities
 from placement.config.catalogue import ModelSpec
 from placement.errors import InputError
 from placement.protocol.failures import Cause
+from serve_apps.apis import objects
 from serve_apps.engines.adapter import Adapter, HostContext, launcher_command
 from serve_apps.engines.interface import EngineFailed, EngineOrder, Unsupported
 from serve_apps.engines.llama_cpp.adapter import TUNING
@@ -162,14 +163,10 @@ def _unsupported(request: dict[str, Any]) -> str | None:
         return "`logprobs`"
     if request.get("tools") and request.get("tool_choice") != "none":
         return "`tools`"
-    if _items(request.get("prompt"), str, list)[1:]:
+    prompt = request.get("prompt")
+    if isinstance(prompt, list) and sum(isinstance(each, str | list) for each in prompt) > 1:
         return "several texts in `prompt`"
-    for message in _items(request.get("messages"), dict):
-        if any(part.get("type") != "text" for part in _items(message.get("content"), dict)):
+    for message in objects(request.get("messages")):
+        if any(part.get("type") != "text" for part in objects(message.get("content"))):
             return "`content` other than text, such as image_url"
     return None
-
-
-def _items(value: Any, *kinds: type) -> list[Any]:
-    """A list's items of the given types. Malformed values are left for the server to refuse."""
-    return [item for item in value if isinstance(item, kinds)] if isinstance(value, list) else []

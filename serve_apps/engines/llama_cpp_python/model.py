@@ -97,8 +97,8 @@ class LoadedModel:
                 break
             if self.job.written_tokens >= limit:
                 break
-        if cutter.rest():
-            emit(cutter.rest())
+        if cutter.held:
+            emit(cutter.held)
         return reason
 
     def embed(self, inputs: Sequence[str | list[int | str]]) -> list[list[float]]:

@@ -28,9 +28,9 @@ class Guard:
         self._shell: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
-    def watch(self, group: int, leftovers: Iterable[Path] = ()) -> None:
+    def watch(self, group: int, temp_files: Iterable[Path] = ()) -> None:
         with self._lock:
-            self._groups[group] = tuple(leftovers)
+            self._groups[group] = tuple(temp_files)
             self._send()
 
     def forget(self, group: int) -> None:
@@ -69,7 +69,7 @@ class Guard:
             )
         assert self._shell.stdin
         commands = [f"kill -s KILL -- -{group} {group}" for group in self._groups]
-        if paths := [str(path) for leftovers in self._groups.values() for path in leftovers]:
+        if paths := [str(path) for temp_files in self._groups.values() for path in temp_files]:
             commands.append(shlex.join(["/bin/rm", "-rf", "--", *paths]))
         with contextlib.suppress(BrokenPipeError):
             self._shell.stdin.write(os.fsencode(f"{'; '.join(commands)}\n"))

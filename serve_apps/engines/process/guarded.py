@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
@@ -18,8 +19,10 @@ from serve_apps.engines.process.diagnosis import LOG_PATTERNS, LogPattern, diagn
 from serve_apps.engines.process.group import ProcessGroup
 from serve_apps.engines.process.log import EngineLog
 
+T = TypeVar("T")
 IDLE_CORE_SHARE = 0.03
 """An engine that uses less than this share of a core may only be answering progress polls."""
+_POLL_S = 0.02
 
 
 class GuardedProcess(EngineProcess):
@@ -40,7 +43,7 @@ class GuardedProcess(EngineProcess):
         self.order = order
         self.group = group
         self.pid = group.pid
-        self.family = ProcessTree(self.pid)
+        self.tree = ProcessTree(self.pid)
         self.socket = socket
         self.concurrency = order.placement.launch.slots
         self.log = EngineLog(log, (each.pattern for each in self.log_patterns))
@@ -48,8 +51,7 @@ class GuardedProcess(EngineProcess):
         """Done once the engine has loaded or died."""
         self._subject = f"{order.placement.launch.engine} for {order.placement.model}"
         self._kill_reason: Failure | None = None
-        self._failure: Failure | None = None
-        self._gone = asyncio.Event()
+        self._failure: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
         # Deferred until the subclass's constructor has run, because `on_log_line` may need it.
         asyncio.get_running_loop().call_soon(group.listen, self._take_output)
         group.ended.add_done_callback(self._on_exit)
@@ -80,13 +82,11 @@ class GuardedProcess(EngineProcess):
 
     async def loaded(self) -> None:
         await asyncio.shield(self.settled)
-        if self._failure or self._kill_reason:
+        if self._failure.done() or self._kill_reason:
             raise EngineFailed(await self.exited())
 
     async def exited(self) -> Failure:
-        await self._gone.wait()
-        assert self._failure
-        return self._failure
+        return await asyncio.shield(self._failure)
 
     def kill(self) -> None:
         self.fail(Cause.CRASHED, "was stopped by Roost")
@@ -97,22 +97,27 @@ class GuardedProcess(EngineProcess):
     async def wake(self) -> None:
         raise self.fail(Cause.CRASHED, "cannot park")
 
-    def processes(self) -> Iterator[psutil.Process]:
-        for pid in self.family.members():
+    def of_each_process(self, read: Callable[[psutil.Process], T]) -> list[T]:
+        """Read something from each of the engine's processes, skipping any that has just ended."""
+        values = []
+        for pid in self.tree.members():
             with contextlib.suppress(psutil.Error):
-                yield psutil.Process(pid)
+                values.append(read(psutil.Process(pid)))
+        return values
 
-    def listening_addresses(self, port: int) -> list[str]:
-        """The addresses at which the engine's own processes listen on a TCP port. Blocks."""
-        addresses = []
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                addresses += [
-                    each.laddr.ip
-                    for each in process.net_connections("tcp")
-                    if each.status == psutil.CONN_LISTEN and each.laddr.port == port
-                ]
-        return addresses
+    async def wait_until_listening(self, port: int) -> list[str]:
+        """Wait until one of the engine's processes listens on a TCP port. Return the addresses.
+
+        A test connection would not do, because another program may have taken the port.
+        """
+        while True:
+            found = await asyncio.to_thread(
+                self.of_each_process, lambda process: process.net_connections("tcp")
+            )
+            listeners = [each.laddr for each in chain(*found) if each.status == psutil.CONN_LISTEN]
+            if addresses := [address.ip for address in listeners if address.port == port]:
+                return addresses
+            await asyncio.sleep(_POLL_S)
 
     async def ask(
         self, path: str, body: bytes | None = None, *, timeout_s: float | None, text: bool = False
@@ -146,10 +151,9 @@ class GuardedProcess(EngineProcess):
     def _on_exit(self, ended: asyncio.Future[int]) -> None:
         self.log.feed(b"\n")
         self.socket.unlink(missing_ok=True)
-        self._failure = self._kill_reason or diagnose(
+        failure = self._kill_reason or diagnose(
             self._subject, ended.result(), self.log.tail, self.log_patterns, loaded=self.log.sealed
         )
-        self._failure = replace(self._failure, learned=self.learned)
-        self._gone.set()
+        self._failure.set_result(replace(failure, learned=self.learned))
         if not self.settled.done():
             self.settled.set_result(None)

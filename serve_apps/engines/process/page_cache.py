@@ -9,6 +9,7 @@ from placement.models.records import ModelFiles
 from placement.probes.host import Cgroup, ram_pool
 
 _reading: set[tuple[Path, bool]] = set()
+"""The reads in progress: each model's path, and whether it has the default budget."""
 
 
 def read_ahead(files: ModelFiles, budget_bytes: int | None = None) -> None:
@@ -18,11 +19,10 @@ def read_ahead(files: ModelFiles, budget_bytes: int | None = None) -> None:
     """
     if (key := (files.path, budget_bytes is None)) not in _reading:
         _reading.add(key)
-        threading.Thread(target=_read, args=(files, budget_bytes), daemon=True).start()
+        threading.Thread(target=_read, args=(files, budget_bytes, key), daemon=True).start()
 
 
-def _read(files: ModelFiles, limit_bytes: int | None) -> None:
-    budget_bytes = limit_bytes
+def _read(files: ModelFiles, budget_bytes: int | None, key: tuple[Path, bool]) -> None:
     if budget_bytes is None:
         budget_bytes = (ram_pool(Path("/"), Cgroup(Path("/")), None).free_bytes or 0) // 2
     with contextlib.suppress(OSError), Path(os.devnull).open("wb") as sink:
@@ -30,4 +30,4 @@ def _read(files: ModelFiles, limit_bytes: int | None) -> None:
             with path.open("rb") as file:
                 while sent := os.sendfile(sink.fileno(), file.fileno(), None, budget_bytes):
                     budget_bytes -= sent
-    _reading.discard((files.path, limit_bytes is None))
+    _reading.discard(key)

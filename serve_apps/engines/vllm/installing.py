@@ -10,9 +10,9 @@ import venv
 
 from filelock import FileLock
 
-from fit.units import GiB, format_size
+from fit.units import GiB
 from placement.errors import RoostError
-from serve_apps.engines.build_steps import pip_install, run_step, say
+from serve_apps.engines.build_steps import pip_install, require_disk, run_step, say
 from serve_apps.engines.vllm.installation import READY_FILE, own_environment
 
 REQUIREMENT = "vllm==0.36.0"
@@ -30,11 +30,7 @@ def install_vllm() -> None:
             return
         # An environment cannot be moved, so it is made in place.
         shutil.rmtree(folder, ignore_errors=True)
-        if (free := shutil.disk_usage(folder.parent).free) < DISK_BYTES:
-            raise RoostError(
-                f"vLLM needs {format_size(DISK_BYTES)} in {folder.parent}, which has "
-                f"{format_size(free)}. Free some room, or set ROOST_HOME."
-            )
+        require_disk("vLLM", folder.parent, DISK_BYTES)
         log = folder.with_suffix(".log")
         log.unlink(missing_ok=True)
         venv.create(folder, symlinks=True)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import psutil
 
 from fit.launch import Measured
 from fit.units import MiB
@@ -73,7 +72,6 @@ class VllmServer(GuardedProcess):
         super().__init__(order, group, socket, log)
         launch = order.placement.launch
         self.threads = 0 if launch.gpu_layers else cores
-        self._gpus = order.part.gpus
         self._parsers = parsers
         self._scratch = scratch
         self._segments: set[Path] = set()
@@ -97,7 +95,7 @@ class VllmServer(GuardedProcess):
         elif "Engine core initialization failed" in line and self._first_error:
             # Repeat the cause, which later tracebacks have pushed out of the log's tail.
             self.log.feed(f"The first error was {self._first_error}\n".encode())
-        elif self._gpus and "device_config=cpu" in line:
+        elif self.order.part.gpus and "device_config=cpu" in line:
             self.fail(
                 Cause.CPU_ONLY_BUILD, "was planned for a GPU, but chose the CPU", TORCH_ADVICE
             )
@@ -127,7 +125,7 @@ class VllmServer(GuardedProcess):
         metrics = await self.ask("/metrics", timeout_s=1.0, text=True)
         if metrics is None:
             return None
-        return self._progress.read(metrics, None if self._gpus else self._workers_cpu_s())
+        return self._progress.read(metrics, None if self.order.part.gpus else self._workers_cpu_s())
 
     async def count_tokens(self, route: str, body: bytes) -> int | None:
         if route not in _COUNT_ROUTES:
@@ -172,7 +170,7 @@ class VllmServer(GuardedProcess):
     async def _wait_until_ready(self) -> None:
         while True:
             healthy = await self._healthy()
-            self._segments |= await asyncio.to_thread(shared_segments, self.family.members())
+            self._segments |= await asyncio.to_thread(shared_segments, self.tree.members())
             self.group.register_temp_files((self._scratch, *self._segments))
             if healthy:
                 break
@@ -225,11 +223,8 @@ class VllmServer(GuardedProcess):
 
     def _workers_cpu_s(self) -> float:
         """CPU time without the API server's, which grows just by answering progress polls."""
-        total = 0.0
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                total += process.cpu_times().user if process.pid != self.pid else 0
-        return total
+        times = self.of_each_process(lambda process: (process.pid, process.cpu_times().user))
+        return sum(cpu_s for pid, cpu_s in times if pid != self.pid)
 
     def _clean_up(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)

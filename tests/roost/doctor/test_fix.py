@@ -19,11 +19,11 @@ from fit.units import GiB
 from placement.errors import RoostError
 from placement.probes import Prober
 from roost.doctor.engines import start_notices
-from serve_apps import selftest
 from serve_apps.engines.llama_cpp import installed
 from serve_apps.engines.llama_cpp.building import recipe
 from serve_apps.engines.llama_cpp.building.compiling import parallel_jobs
 from serve_apps.engines.llama_cpp.installed import built_server, kind_of, visible_cards
+from serve_apps.selftest import run as selftest
 from tests.support.fake_nvml import card
 from tests.support.fake_toolchain import FakeToolchain
 from tests.support.llama_server_shim import write_program, write_shim
@@ -33,7 +33,7 @@ GB10 = {"name": "NVIDIA GB10", "capability": (12, 1), "memory_error": "NotSuppor
 FIX = """
 import sys
 from roost.cli import main
-from serve_apps import selftest
+from serve_apps.selftest import run as selftest
 from serve_apps.engines.llama_cpp.building import recipe
 recipe.SOURCE_SHA256 = sys.argv[1]
 selftest.tune = lambda settings: "Measured."

@@ -246,4 +246,4 @@ def test_text_is_the_same_however_its_bytes_arrive(stops, shown):
         cutter, text = TextCutter(stops), ""
         for start in range(0, len(data), size):
             text += "" if cutter.stopped else cutter.feed(data[start : start + size])
-        assert text + cutter.rest() == shown
+        assert text + cutter.held == shown

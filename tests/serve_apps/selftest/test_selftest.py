@@ -20,7 +20,8 @@ from placement.errors import RoostError
 from placement.hardware.standins import SHAPES
 from roost.cli import main
 from serve_apps.engines.registry import discover
-from serve_apps.selftest import cpu, gpu, tune
+from serve_apps.selftest import cpu, gpu
+from serve_apps.selftest.run import tune
 from tests.support.dry_gpu.llama import dry_server
 from tests.support.fake_nvml import FakeNvml, card
 

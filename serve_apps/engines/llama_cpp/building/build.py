@@ -13,17 +13,17 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock, Timeout
 
-from fit.units import GiB, format_size
+from fit.units import GiB
 from placement.probes import Sample
 from placement.storage.files import replace_file
-from serve_apps.engines.build_steps import BuildFailed, say
+from serve_apps.engines.build_steps import BuildFailed, require_disk, say
 from serve_apps.engines.llama_cpp.building.compiling import (
     check_compiler,
     compile_programs,
     fetch,
     parallel_jobs,
 )
-from serve_apps.engines.llama_cpp.building.recipe import CUDA_MAJOR, CannotBuild, Recipe
+from serve_apps.engines.llama_cpp.building.recipe import CUDA_MAJOR, Recipe
 from serve_apps.engines.llama_cpp.installed import (
     SERVER_PROGRAM,
     BuildRecord,
@@ -34,8 +34,8 @@ from serve_apps.engines.llama_cpp.installed import (
 _CPU_DISK_BYTES, _CUDA_DISK_BYTES = 1 * GiB, 3 * GiB
 
 
-def build(recipe: Recipe, sample: Sample, trial: Callable[[Path], str | None]) -> Path:
-    """Return the path of the server now in use. Raises `CannotBuild` and `BuildFailed`.
+def build(recipe: Recipe, sample: Sample, trial: Callable[[Path], str | None]) -> None:
+    """Build the recipe, unless a working build exists. Raises `CannotBuild` and `BuildFailed`.
 
     `trial` runs a llama-server, and returns what is wrong with it, or None.
     """
@@ -44,11 +44,12 @@ def build(recipe: Recipe, sample: Sample, trial: Callable[[Path], str | None]) -
         old = next((each for each in records() if each.capabilities == recipe.capabilities), None)
         # Another process may have made the same build while this one waited for the lock.
         if old and old.recipe == recipe.digest and not trial(home / old.folder / SERVER_PROGRAM):
-            return home / old.folder / SERVER_PROGRAM
+            return
         check_compiler()
         work, log = home / f"{recipe.name}.work-{recipe.digest}", home / f"{recipe.name}.log"
         if not (work / "tools").exists():
-            _check_disk(home, _CUDA_DISK_BYTES if recipe.capabilities else _CPU_DISK_BYTES)
+            need_bytes = _CUDA_DISK_BYTES if recipe.capabilities else _CPU_DISK_BYTES
+            require_disk("The build", home, need_bytes)
         _delete_folders(recipe, "work", keep={work.name})
         log.unlink(missing_ok=True)
         say(f"building llama-server ({recipe.name}); the log is {log}")
@@ -67,7 +68,6 @@ def build(recipe: Recipe, sample: Sample, trial: Callable[[Path], str | None]) -
         # Keep the previous build, since engines may be running or starting from it.
         _delete_folders(recipe, "programs", keep={folder.name, old.folder if old else ""})
         _delete_folders(recipe, "work", keep=set())
-        return folder / SERVER_PROGRAM
 
 
 @contextlib.contextmanager
@@ -81,12 +81,6 @@ def _locked(path: Path) -> Iterator[None]:
         held = lock.acquire()
     with held:
         yield
-
-
-def _check_disk(home: Path, need: int) -> None:
-    if (free := shutil.disk_usage(home).free) < need:
-        sizes = f"needs {format_size(need)} in {home}, which has {format_size(free)}"
-        raise CannotBuild(f"The build {sizes}. Free some room, or set ROOST_HOME.")
 
 
 def _copy(files: list[Path], folder: Path) -> None:

@@ -5,23 +5,44 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fit.explain import as_json, describe
-    from fit.plan import Plan, Refusal
-    from fit.planner import plan_fit
-    from fit.request import FitPolicy, FitRequest
-    from fit.snapshot import Snapshot
+    from fit.launch import Engine, Footprint, Launch, Measured, Usage
+    from fit.plan import Cost, Part, Placement, Plan, Refusal, Shortfall, Suggestion, Victim
+    from fit.planner import already_running, plan_fit
+    from fit.request import FitPolicy, FitRequest, ModelRules
+    from fit.shape import ModelShape
+    from fit.snapshot import RAM, Capabilities, NodeView, Pool, Resident, Snapshot
 
 __all__ = [
+    "RAM",
+    "Capabilities",
+    "Cost",
+    "Engine",
     "FitPolicy",
     "FitRequest",
+    "Footprint",
+    "Launch",
+    "Measured",
+    "ModelRules",
+    "ModelShape",
+    "NodeView",
+    "Part",
+    "Placement",
     "Plan",
+    "Pool",
     "Refusal",
+    "Resident",
+    "Shortfall",
     "Snapshot",
+    "Suggestion",
+    "Usage",
+    "Victim",
+    "already_running",
     "as_json",
     "describe",
     "plan_fit",
 ]
 
-_MODULES = ("request", "plan", "snapshot", "planner", "explain")
+_MODULES = ("launch", "shape", "request", "plan", "snapshot", "planner", "explain")
 
 
 def __getattr__(name: str) -> Any:

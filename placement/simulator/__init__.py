@@ -4,6 +4,7 @@ from placement.simulator import workloads
 from placement.simulator.baselines import POLICIES
 from placement.simulator.experiment import simulate
 from placement.simulator.requests import Arrival
+from placement.simulator.results import Outcome, Result
 from placement.simulator.setting import Faults, Traits
 from placement.simulator.traces.trace import read_trace, write_trace
 
@@ -11,6 +12,8 @@ __all__ = [
     "POLICIES",
     "Arrival",
     "Faults",
+    "Outcome",
+    "Result",
     "Traits",
     "read_trace",
     "simulate",

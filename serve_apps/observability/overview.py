@@ -182,7 +182,7 @@ def _activity(instance: InstanceStatus) -> tuple[str, float | None]:
     if instance["running"]:
         doing = f"{instance['running']} running"
         if instance["pause"]:
-            doing += " in turns with other models"
+            doing += ", sharing the cores with other models"
         if instance["waiting"]:
             awaited = instance["waiting_for"]
             doing += f", {instance['waiting']} waiting" + (f" for {awaited}" if awaited else "")

@@ -289,7 +289,7 @@ def test_a_row_tells_each_device_apart_and_says_when_engines_share_the_cores(pag
     sign_in(page)
     row = page.locator("#instances li").first
     expect(row).to_contain_text("12.00 GiB on GPU 0, 1.00 GiB of RAM")
-    expect(row).to_contain_text("1 running in turns with other models")
+    expect(row).to_contain_text("1 running, sharing the cores with other models")
     expect(page.locator("#problems")).to_contain_text("lost: it has not reported for 5 min")
     expect(page.locator("#bars")).to_contain_text("8.00 GiB; draining")
 

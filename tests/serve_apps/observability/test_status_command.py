@@ -14,7 +14,8 @@ from tests.serve_apps.observability.cases import HOSTILE
 def test_the_command_shows_a_live_roost(roost):
     roost.client.load(HOSTILE)
     shown = roost.command("status").stdout
-    assert f"█ {HOSTILE} " in shown
+    # Its glyph in the legend depends on which other models earlier tests have loaded.
+    assert f"█ {HOSTILE} " in shown or f"▓ {HOSTILE} " in shown
     assert "of the --ram cap of 2.00 GiB" in shown
     assert "absent.gguf" in shown.partition("Problems")[2]
     listed = json.loads(roost.command("status", "--json").stdout)["instances"]

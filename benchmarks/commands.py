@@ -25,7 +25,7 @@ def measure(folder, count):
     tiny = write_standin("tiny", folder / "tiny.gguf", fill=True)
     large = write_standin("llama3.2-1b" if count == 10 else "llama3.3-70b", folder / "large.gguf")
     (folder / "hardware.yaml").write_text(
-        f"nodes: [{{name: n, ram: 64GiB, gpus: [24GiB, 24GiB], count: {count // 10}}}]"
+        f"nodes: [{{name: n, ram: 64GiB, gpus: [RTX 4090, RTX 4090], count: {count // 10}}}]"
     )
     rows = (f"{second},m{second % count},200,100\n" for second in range(count * 10))
     (folder / "trace.csv").write_text("time_s,model,input_tokens,output_tokens\n" + "".join(rows))

@@ -64,6 +64,9 @@ class Drains:
         by_ray = dict.fromkeys(self.by_ray, Drain.FORCED)
         return self._stored.asked | by_ray | dict.fromkeys(restarting, Drain.RESTART)
 
+    def is_restarting(self, node: str) -> bool:
+        return node in self._stored.restarting
+
     def state_of(self, node: str, ledger: Ledger | None) -> DrainState:
         going = node in self.by_ray or node in self._stored.restarting
         return DrainState(

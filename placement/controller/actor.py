@@ -138,6 +138,8 @@ class Controller:
                     if isinstance(message, on.NodeReported) and self._cluster.waiting:
                         self._announce_loads(message.report)
                     self._step(message)
+        if self._drains.is_restarting(node):
+            self._review_drains()  # Now, so that a node that is back never shows as drained.
         if 0 < self._awaited_nodes <= len(self._cluster.nodes) - len(self._cluster.unadopted):
             self._awaited_nodes, self._scheduler.plan_from = 0, time.monotonic()
 

@@ -15,7 +15,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.autoscaler.sdk import request_resources
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 
 from placement.config.catalogue import Catalogue, load_catalogue
 from placement.controller import ray_store
@@ -215,7 +215,7 @@ class Redeployer:
     def _apply(self, catalogue: Catalogue) -> dict[str, Any]:
         """Does nothing for an unchanged file, so that later uses of `roost apply` stay in force."""
         controller, deadline = self._controller, time.monotonic() + NODES_WAIT_S
-        while not ray.get(controller.snapshot.remote()).nodes:
+        while not self._in_service():
             if time.monotonic() > deadline:
                 raise RoostError("no node is in service; `serve status` may say why")
             time.sleep(0.5)
@@ -225,6 +225,12 @@ class Redeployer:
             raise InputError(objection.message)
         changes: dict[str, Any] = ray.get(controller.apply.remote(catalogue, from_file=True))
         return changes
+
+    def _in_service(self) -> bool:
+        try:
+            return bool(ray.get(self._controller.snapshot.remote()).nodes)
+        except ActorUnavailableError:  # After a restart of Ray, the controller may come back last.
+            return False
 
 
 class ResidentMarker:

@@ -1,8 +1,11 @@
 """Names and settings of nodes, what is asked of the autoscaler, and the files that deploy Roost."""
 
+from unittest.mock import Mock
+
 import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.exceptions import ActorUnavailableError
 from ray.serve.schema import ServeDeploySchema
 from starlette.requests import Request
 
@@ -15,7 +18,7 @@ from placement.probes import Prober
 from placement.scheduler.commands import AskForNode
 from roost.cli import main
 from roost.deploy import Arguments
-from serve_apps.ray.cluster import proxy
+from serve_apps.ray.cluster import proxy, reconciler
 from serve_apps.ray.cluster.autoscaling import Bounds, bundles_for, launcher_bounds
 from serve_apps.ray.cluster.ingress import Ingress
 from serve_apps.ray.node_registry import NodeRegistry, RayNode
@@ -165,3 +168,20 @@ async def test_a_public_proxy_does_not_open_a_roost_without_keys(client, status)
     scope = {"type": "http", "raw_path": b"/llm/v1/models", "root_path": "/llm"}
     request = Request(scope | {"query_string": b"", "client": (client, 1)})
     assert (await ingress(request)).status_code == status
+
+
+def test_a_deployment_waits_for_a_controller_that_is_still_restarting(monkeypatch):
+    def get(answer):
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    monkeypatch.setattr(reconciler.ray, "get", get)
+    controller, catalogue = Mock(), Catalogue(models={})
+    restarting = ActorUnavailableError("The actor is restarting.", None)
+    controller.snapshot.remote.side_effect = [restarting, Mock(nodes=["head"])]
+    controller.apply.remote.return_value = {"added": ["chat"]}
+    controller.objection.remote.return_value = None
+    run = Mock(options="the same", catalogue=catalogue)
+    changes = reconciler.Redeployer(run, controller).deploy(catalogue, "the same")
+    assert changes == {"added": ["chat"]}

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import math
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -15,7 +17,21 @@ VARIANT = "roost_variant"
 MAX_PIXELS = 128_000_000
 """The limit for all of a request's images, which an engine decodes at full size before scaling."""
 _HEADER_CHARACTERS = 65536
+_BASE64 = re.compile(r"(?:[A-Za-z0-9+/]{4}){4,8}")
+"""Matches the first 12 to 24 bytes of a file in base64."""
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_IMAGE_SIGNATURE = re.compile(
+    rb"""\x89PNG | GIF8
+    | \xff+\xd8 | \xff{12}  # JPEG, which may begin with padding
+    | BM.{13}\0\0\0         # BMP
+    | 8BPS                  # Photoshop
+    | P[2356][\s#\d]        # PNM
+    | \#\?R                 # Radiance
+    | .(\0[\x02\x03\x0a\x0b]|\x01[\x01\x09]).{13}[\x08\x0f\x10\x18\x20]  # TGA's type and depth
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+"""How each format that llama.cpp decodes begins."""
 _MEDIA_TYPES = ("image", "image_url", "input_image", "input_audio", "input_video", "video_url")
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "PSD", "PPM", "TGA")
 
@@ -78,24 +94,28 @@ def check_media(request: dict[str, Any]) -> None:
 
 def _pixels(text: str) -> int:
     """The pixel count in the header of a base64 image or data URL; 0 if it is not an image."""
-    start = text.rfind(",") + 1
+    start = 0 if _BASE64.match(text) else text.find(",") + 1
     # This runs on the event loop, so try to avoid decoding megabytes of base64. PNG and JPEG give
     # their size near the start; Pillow may need the whole file for the other formats.
     head = text[start : start + _HEADER_CHARACTERS]
     return (
         _pixels_in(head, ("PNG", "JPEG"))
         or _pixels_in(text[start:], _FORMATS)
-        or _pixels_in_flawed_png(head)
+        or _pixels_beyond_pillow(head)
     )
 
 
-def _pixels_in_flawed_png(encoded: str) -> int:
-    """Pillow refuses a PNG with a wrong checksum or huge metadata, but llama.cpp decodes it."""
-    try:
-        start, width, height = struct.unpack_from(">16sII", base64.b64decode(encoded[:32]))
-    except (struct.error, ValueError):
-        return 0
-    return width * height if start == _PNG_START else 0
+def _pixels_beyond_pillow(encoded: str) -> int:
+    """llama.cpp decodes some images that Pillow cannot open, so they must not count as empty.
+
+    A PNG with a wrong checksum or huge metadata is measured here, and the rest are refused.
+    """
+    start = base64.b64decode(found[0]) if (found := _BASE64.match(encoded)) else b""
+    if start.startswith(_PNG_START) and len(start) >= 24:
+        return math.prod(struct.unpack_from(">II", start, len(_PNG_START)))
+    if _IMAGE_SIGNATURE.match(start):
+        raise Unsupported("Roost cannot read the size of an image. Save it again as PNG or JPEG.")
+    return 0
 
 
 def _pixels_in(encoded: str, formats: tuple[str, ...]) -> int:

@@ -3,6 +3,7 @@
 import base64
 import io
 import random
+import struct
 from unittest.mock import Mock
 
 import pytest
@@ -36,7 +37,9 @@ def test_the_pixels_of_all_images_are_bounded(part):
         check_media({"messages": [{"content": [part] * 3}]})
 
 
-@pytest.mark.parametrize("data", ["", "é", "a", blank(8)[:30], "UklGRiQAAABXQVZFZm10IBAAAAAB"])
+@pytest.mark.parametrize(
+    "data", ["", "é", "auto", "UklGRiQAAABXQVZFZm10IBAAAAAB", "AAABukQABAAEAQGJw/gAAAG7"]
+)
 def test_what_is_no_image_is_left_to_the_engine(data):
     assert check_media({"type": "input_audio", "input_audio": {"data": data}}) is None
 
@@ -73,3 +76,39 @@ def test_a_png_that_only_the_engine_can_read_is_counted(monkeypatch, flaw):
     monkeypatch.setattr(request_checks, "MAX_PIXELS", 40 * 30 - 1)
     with pytest.raises(Unsupported):
         check_media(request)
+
+
+def saved(format):
+    file = io.BytesIO()
+    Image.new("RGB", (4, 3)).save(file, format)
+    return file.getvalue()
+
+
+# llama.cpp's decoder, stb_image, reads each of these as 4 by 3 pixels. Pillow reads none.
+ONLY_THE_ENGINE_READS = {
+    "Radiance": b"#?RADIANCE\nFORMAT=32-bit_rle_rgbe\n\n-Y 3 +X 4\n" + bytes(48),
+    "15-bit TGA": struct.pack("<2xB9xHHBx", 2, 4, 3, 15) + bytes(24),
+    "16-bit PSD": struct.pack(">4sH6xHIIHH14x", b"8BPS", 1, 3, 3, 4, 16, 3) + bytes(72),
+    "padded JPEG": b"\xff" + saved("JPEG"),
+}
+
+
+@pytest.mark.parametrize("kind", ONLY_THE_ENGINE_READS)
+def test_an_image_whose_size_cannot_be_read_is_refused(kind):
+    for part in parts(base64.b64encode(ONLY_THE_ENGINE_READS[kind]).decode()):
+        with pytest.raises(Unsupported, match="PNG or JPEG"):
+            check_media(part)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "GIF", "BMP", "PPM", "TGA"])
+def test_text_after_the_base64_does_not_hide_an_image(format):
+    """llama.cpp stops decoding at the first character that is not base64."""
+    image = base64.b64encode(saved(format)).decode()
+    check_media({"type": "image", "data": image})
+    with pytest.raises(Unsupported, match="PNG or JPEG"):
+        check_media({"type": "image", "data": image + "…"})
+
+
+def test_a_comma_after_the_base64_does_not_hide_an_image():
+    with pytest.raises(Unsupported, match="128 megapixels"):
+        check_media({"type": "image", "data": blank(12000) + ",x"})

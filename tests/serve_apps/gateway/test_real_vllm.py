@@ -24,6 +24,7 @@ def roost(tmp_path_factory):
     chat = {"source": str(safetensors_folder()), "context": 2048, "args": eager | template}
     models = {
         "chat": chat,
+        "never": chat,  # For requests that must be refused before a load.
         "embed": {"source": str(safetensors_folder(MINILM)), "args": eager},
         "rank": {"source": str(safetensors_folder(CROSS_ENCODER)), "args": eager},
     }

@@ -38,7 +38,7 @@ def test_the_pixels_of_all_images_are_bounded(part):
 
 
 @pytest.mark.parametrize(
-    "data", ["", "é", "auto", "UklGRiQAAABXQVZFZm10IBAAAAAB", "AAABukQABAAEAQGJw/gAAAG7"]
+    "data", ["", "é", "a", "auto", "UklGRiQAAABXQVZFZm10IBAAAAAB", "AAABukQABAAEAQGJw/gAAAG7"]
 )
 def test_what_is_no_image_is_left_to_the_engine(data):
     assert check_media({"type": "input_audio", "input_audio": {"data": data}}) is None
@@ -107,6 +107,11 @@ def test_text_after_the_base64_does_not_hide_an_image(format):
     check_media({"type": "image", "data": image})
     with pytest.raises(Unsupported, match="PNG or JPEG"):
         check_media({"type": "image", "data": image + "…"})
+
+
+def test_a_png_cut_off_before_its_size_is_refused():
+    with pytest.raises(Unsupported, match="PNG or JPEG"):
+        check_media({"type": "image", "data": blank(8)[:30]})
 
 
 def test_a_comma_after_the_base64_does_not_hide_an_image():
